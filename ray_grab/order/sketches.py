@@ -1,0 +1,55 @@
+"""Stored sketches: one byte for each coordinate, and one scale for each row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+MISSING = -1
+MAX_DIM = 65_536
+
+
+@dataclass
+class Sketches:
+    """Row i's sketch is `codes[i] * scale[i]`.
+
+    Only rows with the same `version` were taken on the same bases and may be compared.
+    """
+
+    codes: np.ndarray
+    scale: np.ndarray
+    version: np.ndarray
+
+    @classmethod
+    def encode(cls, vectors: np.ndarray, version: int = 0) -> "Sketches":
+        """Quantize `[rows, dim]` vectors. A row with a non-finite value becomes missing."""
+        with np.errstate(all="ignore"):
+            vectors = np.asarray(vectors, dtype=np.float32)
+            scale = np.abs(vectors).max(axis=1) / np.float32(127)
+            finite = np.isfinite(scale)
+            usable = finite & (scale > 1e-36)
+            scaled = vectors * (1 / scale)[:, None]
+        scaled[~usable] = 0
+        scale[~usable] = 0
+        codes = np.rint(scaled, out=scaled).astype(np.int8)
+        return cls(codes, scale, np.where(finite, version, MISSING).astype(np.int32))
+
+    @classmethod
+    def missing(cls, codes: np.ndarray) -> "Sketches":
+        """An empty table over the given buffer of zeros."""
+        return cls(codes, np.zeros(len(codes), np.float32), np.full(len(codes), MISSING, np.int32))
+
+    def __len__(self) -> int:
+        return len(self.scale)
+
+    @property
+    def dim(self) -> int:
+        return self.codes.shape[1]
+
+    def take(self, rows: np.ndarray) -> "Sketches":
+        return Sketches(self.codes.take(rows, axis=0), self.scale[rows], self.version[rows])
+
+    def put(self, rows: np.ndarray | slice, other: "Sketches") -> None:
+        self.codes[rows], self.scale[rows], self.version[rows] = other.codes, other.scale, other.version
+
+    def forget(self, rows: np.ndarray) -> None:
+        self.scale[rows], self.version[rows] = 0, MISSING
