@@ -45,19 +45,22 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 @compiled
 def describe(codes: np.ndarray, scale: np.ndarray, version: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each version's mean, and each row's squared norm. The last mean, that of missing rows, is zero."""
+    """Each version's mean, and each row's squared distance from it. The last mean, of missing rows, is zero."""
     sums = np.zeros((version.max() + 2, codes.shape[1]))
     counts = np.zeros((len(sums), 1))
-    norms = np.zeros(len(codes), np.float32)
     for row in range(len(codes)):
-        total, code, factor = sums[version[row]], codes[row], scale[row]
-        square = np.int32(0)
-        for j in range(len(code)):
-            total[j] += code[j] * factor
-            square += np.int32(code[j]) * np.int32(code[j])
-        norms[row] = square * factor * factor
-        counts[version[row], 0] += 1
-    return (sums / np.maximum(counts, 1.0)).astype(np.float32), norms
+        kind, factor = version[row], scale[row]
+        for j in range(codes.shape[1]):
+            sums[kind, j] += codes[row, j] * factor
+        counts[kind, 0] += 1
+    means = (sums / np.maximum(counts, 1.0)).astype(np.float32)
+    norms, step = np.zeros(len(codes), np.float32), np.zeros(codes.shape[1], np.float32)
+    for row in range(len(codes)):
+        kind, factor = version[row], scale[row]
+        for j in range(len(step)):
+            step[j] = codes[row, j] * factor - means[kind, j]
+        norms[row] = _dot(step, step)
+    return means, norms
 
 
 @compiled

@@ -35,6 +35,9 @@ class Planner:
     unit_rows: int = 1  # rows that move as one
     shuffle_first: bool = True
 
+    def has_epoch(self, epoch: int) -> bool:
+        return self.mixer is None or epoch < self.mixer.mix.epochs
+
     def check(self, batching: Batching) -> None:
         if batching.max_cost is None:
             return

@@ -7,7 +7,7 @@ from .sketches import MISSING, Sketches
 
 
 class Vectors:
-    """A view of sketches with each version's mean and each row's norm."""
+    """A view of sketches with each version's mean and each row's squared distance from it."""
 
     def __init__(self, sketches: Sketches) -> None:
         # In units of a large row, and clipped, float32 products neither overflow nor go subnormal (slow).
@@ -35,7 +35,7 @@ class Vectors:
         count = int(known.sum())
         if count < 2 or version == MISSING:
             return [np.nan for _ in spans]
-        variance = self.norms[rows[known]].mean(dtype=np.float64) - np.square(self.means[version]).sum()
+        variance = self.norms[rows[known]].mean(dtype=np.float64)
         ratios = []
         for span in spans:
             starts = np.arange(0, len(sums), span)

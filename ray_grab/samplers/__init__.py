@@ -1,0 +1,1 @@
+"""The faces for plain PyTorch. None imports Ray."""

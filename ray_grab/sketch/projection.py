@@ -1,0 +1,67 @@
+"""From one weight's factors to its columns of the sketch, on the factors' device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import bases as learning
+from .bases import SIDES, Arrays
+from .factors import Factor, Factors, project, transposed_product
+
+_MOMENT_VALUES = 2**22  # of a factor, read for the moments in one sampled step
+
+
+class Projection:
+    """Holds a slot's bases. The right one has an extra line, for the constant input of a bias."""
+
+    def __init__(
+        self,
+        bases: Arrays,
+        seed: int,
+        slot: int,
+        slots: int,
+        dim: int,
+        lengths: tuple[int, int],
+        device: torch.device,
+    ) -> None:
+        def tensor(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(np.array(array, order="C")).to(device, non_blocking=True)
+
+        self.lengths = lengths
+        left = learning.basis(bases, seed, slot, "left", lengths[0])
+        right = learning.basis(bases, seed, slot, "right", lengths[1] + 1)
+        self._probes = tensor(left), tensor(right)
+        chosen, weights = learning.coordinates(bases, slot, slots, dim, (left.shape[1], right.shape[1]))
+        columns, i, j = chosen
+        self.columns = slice(int(columns[0]), int(columns[-1]) + 1) if len(columns) else None
+        used = i.max(initial=0) + 1, j.max(initial=0) + 1
+        self._bases = tensor(left[:, : used[0]]), tensor(right[:, : used[1]])
+        self._pairs, self._weights = tensor(i * used[1] + j), tensor(weights)
+        self._pick_left = tensor(np.eye(used[0], dtype=np.float32)[:, i] * weights)
+        self._pick_right = tensor(np.eye(used[1], dtype=np.float32)[:, j])
+
+    @staticmethod
+    def _project(left: Factor, right: Factor, bias: bool, bases: tuple[Tensor, Tensor]) -> list[Tensor]:
+        inputs = project(right, bases[1][:-1])
+        return [project(left, bases[0]), inputs.add_(bases[1][-1]) if bias else inputs]
+
+    def sketch(self, factors: Factors) -> Tensor:
+        left, right = self._project(*factors[:3], self._bases)
+        if left.shape[1] == 1:
+            return (left[:, 0] @ self._pick_left).mul_(right[:, 0] @ self._pick_right)
+        return (left.transpose(1, 2) @ right).flatten(1).index_select(1, self._pairs).mul_(self._weights)
+
+    def moments(self, factors: Factors, scale: Tensor | float) -> dict[str, Tensor]:
+        """This step's terms of the moments; zeros if any is not finite."""
+        left, right = self._project(*factors[:3], self._probes)
+        positions = left.shape[1]
+        rows = min(len(left), max(_MOMENT_VALUES // (positions * max(self.lengths)), 1))
+        left, right = left[:rows] * scale, right[:rows] / positions
+        constant = right.sum((0, 1))[None] * factors.bias
+        terms = [
+            transposed_product(factors.left, left) * scale,
+            torch.cat([transposed_product(factors.right, right), constant]),
+        ]
+        finite = (terms[0].sum() + terms[1].sum()).isfinite()
+        named = {side: torch.where(finite, term, 0) for side, term in zip(SIDES, terms, strict=True)}
+        return {**named, "rows": finite * float(rows)}

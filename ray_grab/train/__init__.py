@@ -1,0 +1,1 @@
+"""The Ray face: config, coordinator, row store and shard."""

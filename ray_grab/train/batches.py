@@ -1,0 +1,66 @@
+"""From gathered rows to batches in each of Ray's formats."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+from ray.data.block import Block, BlockAccessor
+
+from .blocks import Rows, access
+
+Format = Literal["numpy", "pandas", "pyarrow", "block"]
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Several of one rank's batches, gathered together."""
+
+    epoch: int
+    rows: Rows
+    cuts: list[int]
+    positions: list[int]  # of each batch, in the epoch's order
+
+    @property
+    def sizes(self) -> list[int]:
+        return [stop - start for start, stop in pairwise(self.cuts)]
+
+
+def numpy_batches(chunk: Chunk) -> Iterator[dict[str, np.ndarray]]:
+    plain, rest = chunk.rows.plain_columns(), chunk.rows.rest
+    ordered = [(name, plain.get(name)) for name in chunk.rows.layout.names]
+    for start, stop in pairwise(chunk.cuts):
+        # Ray converts these batch by batch, because the result depends on the nulls and shapes in it.
+        others = {} if rest is None else convert(access(rest).slice(start, stop, copy=False), "numpy")
+        yield {name: others[name] if values is None else values[start:stop] for name, values in ordered}
+
+
+def block_batches(chunk: Chunk) -> Iterator[Block]:
+    block = access(chunk.rows.to_block())
+    return (block.slice(start, stop, copy=False) for start, stop in pairwise(chunk.cuts))
+
+
+def convert(batch: dict[str, np.ndarray] | Block, to: Format) -> Any:
+    if isinstance(batch, dict):
+        if to == "numpy":
+            return batch
+        batch = BlockAccessor.batch_to_block(batch)
+    return batch if to == "block" else access(batch).to_batch_format(to)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the loop asked for: batches in `format`, each passed through `finish`."""
+
+    format: Format
+    finish: Callable[[Any], Any] | None = None
+    one_by_one: bool = False  # `finish` is slow or takes scarce memory, so prefetch counts batches
+
+    def batches(self, chunk: Chunk) -> Iterator[tuple[int, int, Any]]:
+        raw = numpy_batches(chunk) if self.format == "numpy" else block_batches(chunk)
+        return zip(chunk.positions, chunk.sizes, raw, strict=True)
+
+    def make(self, batch: Any) -> Any:
+        batch = convert(batch, self.format)
+        return batch if self.finish is None else self.finish(batch)

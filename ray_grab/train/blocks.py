@@ -1,0 +1,139 @@
+"""Rows laid out for gathering in any order.
+
+A gather from columns costs a cache miss, or a disk read, for each column of each row. So plain numbers
+are stored row by row, and only the other columns stay in Ray's own block.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from ray.data.block import Block, BlockAccessor
+
+_NARROW_BYTES = 32  # narrower columns share one record; wider ones would be copied twice that way
+_LONG_BYTES = 8192  # longer rows are copied one by one, straight to their place
+
+
+def access(block: Block) -> Any:
+    return BlockAccessor.for_block(block)
+
+
+def concat(blocks: list[Block]) -> Block:
+    """Join blocks as Ray does, with its promotion of types."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if len({type(block) for block in blocks}) > 1:
+        blocks = [access(block).to_arrow() for block in blocks]
+    builder = access(blocks[0]).builder()
+    for block in blocks:
+        builder.add_block(block)
+    return builder.build()
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: tuple[str, ...]
+    schema: pa.Schema | None  # None for pandas blocks
+    groups: tuple[tuple[tuple[str, np.dtype, tuple[int, ...]], ...], ...]  # the plain columns in each record
+
+    @cached_property
+    def records(self) -> list[np.dtype]:
+        return [np.dtype([("", dtype, shape) for _, dtype, shape in group]) for group in self.groups]
+
+
+def _plain(block: Block, name: str) -> np.ndarray | None:
+    """The column as one numeric array, if every batch of it would convert to the same."""
+    column = block[name]
+    if isinstance(block, pd.DataFrame):
+        values = column.to_numpy() if isinstance(column.dtype, np.dtype) else None
+    else:
+        kind = column.type
+        tensor = None not in getattr(kind, "shape", [None]) and not getattr(kind, "permutation", None)
+        simple = (tensor or pa.types.is_primitive(kind)) and not column.null_count
+        values = access(block).to_numpy(name) if simple else None
+    return values if values is not None and values.dtype.kind in "biuf" and values.size else None
+
+
+def _to_arrow(values: np.ndarray, kind: pa.DataType) -> pa.Array:
+    if not isinstance(kind, pa.BaseExtensionType):
+        return pa.array(values, kind)
+    storage = pa.FixedSizeListArray.from_arrays(values.reshape(-1), values[0].size)
+    return pa.ExtensionArray.from_storage(kind, storage.cast(kind.storage_type))
+
+
+@dataclass
+class Rows:
+    count: int
+    layout: Layout
+    records: list[np.ndarray]  # one opaque value for each row, for each group of the layout
+    rest: Block | None
+
+    @classmethod
+    def pack(cls, block: Block) -> "Rows":
+        count, names = access(block).num_rows(), tuple(access(block).column_names())
+        plain = {name: values for name in names if (values := _plain(block, name)) is not None}
+        narrow = [name for name, values in plain.items() if values[:1].nbytes < _NARROW_BYTES]
+        groups = [group for group in [narrow, *([name] for name in plain if name not in narrow)] if group]
+        described = tuple(tuple((n, plain[n].dtype, plain[n].shape[1:]) for n in group) for group in groups)
+        layout = Layout(names, None if isinstance(block, pd.DataFrame) else block.schema, described)
+        records = []
+        for group, record in zip(groups, layout.records, strict=True):
+            if len(group) == 1:
+                packed = np.ascontiguousarray(plain[group[0]]).reshape(count, -1)
+            else:
+                packed = np.rec.fromarrays([plain[name] for name in group], dtype=record).view(np.ndarray)
+            records.append(packed.view(f"V{record.itemsize}").reshape(count))
+        others = [name for name in names if name not in plain]
+        # The copy joins the chunks, which `take` would do on every call, and lets go of a slice's parent.
+        rest = access(access(block).select(others)).slice(0, count, copy=True) if others else None
+        return cls(count, layout, records, rest)
+
+    def plain_columns(self) -> dict[str, np.ndarray]:
+        columns = {}
+        for group, record, values in zip(self.layout.groups, self.layout.records, self.records, strict=True):
+            fields = values.view(record)
+            for index, (name, _, _) in enumerate(group):
+                columns[name] = np.require(fields[f"f{index}"], requirements="CWA")
+        return columns
+
+    def to_block(self) -> Block:
+        plain, schema, rest = self.plain_columns(), self.layout.schema, self.rest
+        if schema is None:
+            others = {} if rest is None else dict(rest.reset_index(drop=True).items())
+            return pd.DataFrame({**plain, **others})[list(self.layout.names)]
+        columns = [_to_arrow(plain[f.name], f.type) if f.name in plain else rest[f.name] for f in schema]  # type: ignore[index]
+        return pa.Table.from_arrays(columns, schema=schema)
+
+    def take(self, index: np.ndarray) -> "Rows":
+        rest = None if self.rest is None else access(self.rest).take(index)
+        return Rows(len(index), self.layout, [values.take(index) for values in self.records], rest)
+
+
+Part = tuple[Rows, np.ndarray, np.ndarray]  # rows, which of them, and their places in the result
+
+
+def merge(parts: list[Part]) -> Rows:
+    first = parts[0][0]
+    if len(parts) == 1:
+        return first.take(parts[0][1])
+    places = np.concatenate([where for _, _, where in parts])
+    inverse = np.empty_like(places)
+    inverse[places] = np.arange(len(places))
+    if any(rows.layout is not first.layout and rows.layout != first.layout for rows, _, _ in parts):
+        return Rows.pack(access(concat([rows.take(index).to_block() for rows, index, _ in parts])).take(inverse))
+    records = [np.empty(len(places), values.dtype) for values in first.records]
+    for group, out in enumerate(records):
+        for rows, index, where in parts:
+            if out.itemsize < _LONG_BYTES:
+                out[where] = rows.records[group].take(index)
+                continue
+            source = rows.records[group]
+            for row, place in zip(index.tolist(), where.tolist(), strict=True):
+                out[place : place + 1] = source[row : row + 1]
+    rest = None
+    if first.rest is not None:
+        rest = access(concat([access(rows.rest).take(index) for rows, index, _ in parts])).take(inverse)
+    return Rows(len(places), first.layout, records, rest)

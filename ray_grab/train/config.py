@@ -1,0 +1,198 @@
+"""The config that users pass to their trainer."""
+
+import copy
+import inspect
+import logging
+import math
+import zlib
+from dataclasses import asdict, replace
+from typing import Any
+
+import ray
+from ray.data import DataIterator, Dataset
+from ray.data.dataset import MaterializedDataset
+from ray.train import DataConfig
+
+from ..epochs.messages import TIMEOUT_S
+from ..order.checks import positive, whole
+from ..order.mix import Mixer, UniMax
+from ..order.planner import Planner
+from ..order.rules import Rule, resolve
+from . import ids
+from .background import Spreader
+from .columns import Cost, Wanted
+from .coordinator import Coordinator
+from .feed import Feed
+from .ingest import Ingested, capacities, check_count, ingest
+from .preprocess import Preprocess, Transform
+from .shard import OrderedShard, ShardSpec
+
+logger = logging.getLogger("ray.train.ray_grab")
+
+_CHUNK_BYTES = 8 * 2**20
+_PLAN_BYTES_PER_ROW = 320  # a sketch of the default size, and what goes with it
+_MAX_STREAM_ROWS = 2**20
+
+
+class GraBDataConfig(DataConfig):
+    """Delivers some datasets in gradient-balanced order, and all others as `DataConfig` does.
+
+    Args:
+        datasets_to_order: Their names.
+        balance: `"tree"`, `"pair"`, `"mean"`, `"random"`, or a rule such as `PairBalance(probabilistic=True)`.
+        seed: Of the order, and of the preprocessor's `rng`.
+        per_epoch_preprocessor: A `ray.data.Preprocessor` that needs no fitting, or a function from a dict
+            of NumPy arrays to another, which may take `rng`. It is applied to every row in every epoch.
+        max_object_store_memory_fraction: `None` keeps the rows in the object store. A number in (0, 1]
+            streams them from local disk within that share of it.
+        cost: A column, or a function of a batch, giving each row's cost. Ranks then get equal work.
+        group_size: How many rows are sorted by cost together, so that a batch holds similar ones.
+        mix: How much to draw from each source.
+        id_column: Identifies rows across versions of the dataset, for `warm_start`.
+        timeout_s: How long a rank waits for another to finish an epoch.
+        stock_options: The arguments of `DataConfig`.
+    """
+
+    def __init__(
+        self,
+        *,
+        datasets_to_order: list[str] | tuple[str, ...] = ("train",),
+        balance: str | Rule = "tree",
+        seed: int = 0,
+        per_epoch_preprocessor: Transform | None = None,
+        max_object_store_memory_fraction: float | None = None,
+        cost: Cost | None = None,
+        group_size: int | None = None,
+        mix: UniMax | None = None,
+        id_column: str | None = None,
+        timeout_s: float = TIMEOUT_S,
+        **stock_options: Any,
+    ) -> None:
+        unknown = set(stock_options) - set(inspect.signature(DataConfig).parameters)
+        if unknown:
+            known = [name for kind in (GraBDataConfig, DataConfig) for name in inspect.signature(kind).parameters]
+            raise TypeError(f"Unknown option(s) {sorted(unknown)}. Use {[n for n in known if n != 'stock_options']}.")
+        super().__init__(**stock_options)
+        if not isinstance(datasets_to_order, list | tuple) or not all(isinstance(n, str) for n in datasets_to_order):
+            raise ValueError(f"datasets_to_order must be a list of names, got {datasets_to_order!r}.")
+        for name in datasets_to_order:
+            split = stock_options.get("datasets_to_split", "all")
+            if split != "all" and name not in split:
+                raise ValueError(f"An ordered dataset is split over the workers: add {name!r} to datasets_to_split.")
+            if name in self.dataset_checkpoint_configs:
+                raise ValueError(
+                    f"Remove {name!r} from dataset_checkpoint_configs: an ordered shard has its own "
+                    "state_dict() and load_state_dict()."
+                )
+        fraction = max_object_store_memory_fraction
+        if fraction is not None and positive("max_object_store_memory_fraction", fraction) > 1:
+            raise ValueError(f"max_object_store_memory_fraction must be in (0, 1] or None, got {fraction}.")
+        if cost is not None and not isinstance(cost, str) and not callable(cost):
+            raise ValueError(f"cost must be a column name or a function of a batch, got {cost!r}.")
+        if group_size is not None and cost is None:
+            raise ValueError("group_size groups rows by their cost. Pass cost=... too.")
+        if mix is not None and not isinstance(mix, UniMax):
+            raise ValueError(f"mix must be a UniMax, got {mix!r}.")
+        if id_column is not None and not isinstance(id_column, str):
+            raise ValueError(f"id_column must be a column name, got {id_column!r}.")
+        self._ordered, self._rule, self._seed = list(datasets_to_order), resolve(balance), whole("seed", seed, 0)
+        self._group_size = None if group_size is None else whole("group_size", group_size)
+        self._fraction, self._mix, self._timeout_s = fraction, mix, positive("timeout_s", timeout_s)
+        self._wanted = Wanted(cost, mix and mix.column, mix and mix.size, id_column)
+        transform = per_epoch_preprocessor
+        self._preprocess = None if transform is None else Preprocess.of(transform, self._seed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GraBDataConfig":
+        # Ray shows a config one dataset at a time, on the cluster. Its copy in fit() is the only call that
+        # comes on the driver, so that is where the trainer's datasets are checked.
+        frame = inspect.currentframe()
+        while frame is not None:
+            trainer = frame.f_locals.get("self") if frame.f_code.co_name == "fit" else None
+            if getattr(trainer, "data_config", None) is self:
+                self._check_trainer(trainer)
+                break
+            frame = frame.f_back
+        clone = copy.copy(self)
+        clone.dataset_checkpoint_configs = copy.deepcopy(self.dataset_checkpoint_configs, memo)
+        return clone
+
+    def _check_trainer(self, trainer: Any) -> None:
+        for name in self._ordered:
+            if name not in trainer.datasets:
+                raise ValueError(
+                    f"There is no dataset {name!r} to order: the trainer has {list(trainer.datasets)}. "
+                    "Name the training set in GraBDataConfig(datasets_to_order=[...])."
+                )
+            if isinstance(trainer.datasets[name], MaterializedDataset):
+                check_count(name, trainer.datasets[name].count(), trainer.scaling_config.min_workers)
+
+    def configure(
+        self,
+        datasets: dict[str, Dataset],
+        world_size: int,
+        worker_handles: Any,
+        worker_node_ids: list[str] | None,
+        **kwargs: Any,
+    ) -> list[dict[str, DataIterator]]:
+        others = {name: dataset for name, dataset in datasets.items() if name not in self._ordered}
+        shards = super().configure(others, world_size, worker_handles, worker_node_ids, **kwargs)
+        nodes = sorted(set(worker_node_ids or [ray.get_runtime_context().get_node_id()]))
+        for name in datasets.keys() - others.keys():
+            # It starts while the dataset is read.
+            coordinator = Coordinator.options(scheduling_strategy="DEFAULT").remote(world_size, self._timeout_s)  # type: ignore[attr-defined]
+            try:
+                spec = self._set_up(name, datasets[name], world_size, nodes, coordinator)
+            except BaseException:
+                ray.kill(coordinator)
+                raise
+            for rank in range(world_size):
+                shards[rank][name] = OrderedShard(replace(spec, rank=rank))
+        return shards
+
+    def _set_up(self, name: str, dataset: Dataset, ranks: int, nodes: list[str], coordinator: Any) -> ShardSpec:
+        if not isinstance(dataset, MaterializedDataset):
+            logger.warning(
+                "ray_grab reads dataset %r once, so its transforms run once and not in each epoch. "
+                "Random augmentation belongs in GraBDataConfig(per_epoch_preprocessor=...).",
+                name,
+            )
+        dataset = Dataset.copy(dataset, _deep_copy=True)
+        dataset.context.execution_options = self._resolve_execution_options(name)
+        share = self._fraction and self._fraction * min(capacities(nodes))
+        data = ingest(name, dataset, ranks, nodes, self._wanted, share, coordinator)
+        if data.spilled and share is None:
+            logger.warning(
+                "Dataset %r takes over half of the object store, so the rest is read from local disk. If it is "
+                "larger than memory, max_object_store_memory_fraction makes that much faster.",
+                name,
+            )
+        planner = self._planner(data, share)
+        encoded = self._wanted.id and ids.encode(data.columns["id"], self._wanted.id)
+        ray.get(coordinator.set_up.remote(planner, encoded))
+        chunk_bytes = min(_CHUNK_BYTES, (share or math.inf) / (16 * math.ceil(ranks / len(nodes))))
+        chunk_rows = int(chunk_bytes * data.count / max(data.size_bytes, data.count))
+        feed = Feed(data.reader, chunk_rows, self._preprocess, Spreader(ranks, most=4 if share else 16))
+        identity = {
+            "kind": "OrderedShard",
+            "rows": data.count,
+            "data": f"{data.digest:016x}",
+            "costs": None if planner.costs is None else zlib.crc32(planner.costs.data),
+            "seed": self._seed,
+            "balance": [type(self._rule).__name__, asdict(self._rule)],
+            "group_size": self._group_size,
+            "mix": self._mix and asdict(self._mix),
+            "id_column": self._wanted.id,
+        }
+        needs = self._rule.needs_sketches
+        return ShardSpec(coordinator, feed, 0, ranks, self._seed, needs, identity, data.schema, dataset.context)
+
+    def _planner(self, data: Ingested, share: float | None) -> Planner:
+        wanted, mixer, stream_rows = self._wanted, None, None
+        if self._mix is not None:
+            mixer = Mixer(self._mix, wanted.sources(data.columns), wanted.amounts("size", data.columns), self._seed)
+        if share is not None:
+            fitting = share / 2 / (data.size_bytes / data.count + _PLAN_BYTES_PER_ROW)
+            # A power of two, so that a few bytes more or less of object store leave the order as it is.
+            stream_rows = min(2 ** int(math.log2(max(fitting, 1))), _MAX_STREAM_ROWS)
+        costs = wanted.amounts("cost", data.columns)
+        return Planner(data.count, self._rule, self._seed, costs, self._group_size, mixer, stream_rows)

@@ -1,0 +1,126 @@
+"""Reading a dataset once, into the row stores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+from ray.data import Dataset, ExecutionResources, Schema
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from .blocks import access, concat
+from .columns import Wanted
+from .store import Reader, RowStore
+
+MAX_ROWS = 500_000_000
+_BLOCK_BYTES = 64 * 2**20
+_MAX_JOINED = 1024  # input blocks in one stored block
+_IN_MEMORY_SHARE = 0.5  # of a node's object store; further rows go to its disk
+
+
+@dataclass(frozen=True)
+class Ingested:
+    reader: Reader
+    count: int
+    size_bytes: int
+    spilled: bool
+    schema: Schema
+    digest: int
+    columns: pa.Table
+
+
+@dataclass(frozen=True)
+class _Piece:
+    refs: list[ray.ObjectRef]
+    start: int
+    stop: int
+    size: int
+
+
+def capacities(nodes: list[str]) -> list[float]:
+    """The size of each node's object store."""
+    sizes = {node["NodeID"]: node["Resources"].get("object_store_memory", 0) for node in ray.nodes()}
+    return [sizes[node] for node in nodes]
+
+
+def check_count(name: str, rows: int, workers: int) -> None:
+    if not rows:
+        raise ValueError(f"Dataset {name!r} is empty, so there is nothing to order. Check its paths and filters.")
+    if rows < workers:
+        raise ValueError(f"Dataset {name!r} has {rows} row(s) for {workers} workers. Use fewer workers or more rows.")
+    if rows > MAX_ROWS:
+        raise ValueError(f"Dataset {name!r} has over {MAX_ROWS:,} rows, the most that can be ordered. Train on parts.")
+
+
+def ingest(name: str, dataset: Dataset, ranks: int, nodes: list[str], wanted: Wanted, share: float | None, coordinator: Any) -> Ingested:
+    """Spread the rows over `nodes`. With a `share`, in bytes, of each object store, all go to disk."""
+    stores = [
+        RowStore.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(  # type: ignore[attr-defined]
+            wanted, coordinator
+        )
+        for node in nodes
+    ]
+    block_bytes = _BLOCK_BYTES if share is None else min(_BLOCK_BYTES, int(share / 16))
+    context = dataset.context
+    context.execution_options.preserve_order = True
+    if share is not None:
+        context.target_max_block_size = block_bytes
+        limits = context.execution_options.resource_limits
+        bound = min(limits.object_store_memory, share / 4)
+        context.execution_options.resource_limits = ExecutionResources.for_limits(limits.cpu, limits.gpu, bound, limits.memory)
+
+    room = np.array(capacities(nodes)) * _IN_MEMORY_SHARE
+    filled = np.zeros(len(nodes))
+    starts, homes, receipts = [0], [], []
+    for piece in _pieces(dataset, block_bytes, len(nodes)):
+        home = int(np.argmin(filled / room))
+        filled[home] += piece.size
+        on_disk = share is not None or filled[home] > room[home]
+        receipts.append(stores[home].add.remote(starts[-1], piece.start, piece.stop, on_disk, *piece.refs))
+        starts.append(starts[-1] + piece.stop - piece.start)
+        homes.append(home)
+        if starts[-1] > MAX_ROWS:
+            break
+        if len(receipts) >= 2 * len(nodes):
+            receipts[-2 * len(nodes)] = ray.get(receipts[-2 * len(nodes)])
+    check_count(name, starts[-1], ranks)
+    receipts = [ray.get(receipt) if isinstance(receipt, ray.ObjectRef) else receipt for receipt in receipts]
+    ray.get([store.seal.remote() for store in stores])
+    spilled = bool((filled > room).any())
+    shared = len(nodes) == 1 and share is None and not spilled
+    return Ingested(
+        reader=Reader(stores, np.array(starts[:-1]), np.array(homes), shared),
+        count=starts[-1],
+        size_bytes=int(filled.sum()),
+        spilled=spilled,
+        # Joining the samples also refuses, now, types that would clash in some later batch.
+        schema=Schema(access(concat([receipt.sample for receipt in receipts])).schema()),
+        digest=sum(receipt.digest for receipt in receipts) % 2**64,
+        columns=pa.concat_tables([pa.table(r.columns) for r in receipts], promote_options="permissive"),
+    )
+
+
+def _pieces(dataset: Dataset, block_bytes: int, nodes: int) -> Iterator[_Piece]:
+    """Join small blocks and cut large ones."""
+    refs: list[ray.ObjectRef] = []
+    rows = size = total = 0
+
+    def cut() -> Iterator[_Piece]:
+        parts = min(max(round(size / block_bytes), 1), rows)
+        for part in range(parts):
+            yield _Piece(refs, rows * part // parts, rows * (part + 1) // parts, size // parts)
+
+    for bundle in dataset.iter_internal_ref_bundles():
+        for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+            if not metadata.num_rows:
+                continue
+            refs.append(ref)
+            rows, size, total = rows + metadata.num_rows, size + metadata.size_bytes, total + metadata.size_bytes
+            # Pieces start small on a cluster, so that a small dataset is spread over it too.
+            target = block_bytes if nodes == 1 else min(block_bytes, total / (2 * nodes))
+            if size >= target * 0.75 or len(refs) == _MAX_JOINED:
+                yield from cut()
+                refs, rows, size = [], 0, 0
+    yield from cut()

@@ -1,0 +1,288 @@
+"""The iterator that `ray.train.get_dataset_shard` returns for an ordered dataset."""
+
+import logging
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import ray
+import ray.train
+import torch
+from numpy.typing import ArrayLike
+from ray.data import DataContext, DataIterator, Schema
+
+# Ray Train's Transformers integration recognizes a shard's iterables by this class.
+from ray.data.iterator import _IterableFromIterator
+from ray.train.utils import _in_ray_train_worker
+
+from ..epochs.member import Member
+from ..epochs.state import State, seal, unseal
+from ..order.checks import whole
+from ..order.steps import Batching, Shard
+from ..sketch.watcher import Watcher
+from .batches import Recipe
+from .blocks import access
+from .feed import Feed
+from .link import Link
+from .tensors import Dtypes, torch_recipe
+
+logger = logging.getLogger("ray.train.ray_grab")
+
+DEFAULT_BATCH_SIZE = 256
+_FORMATS: dict[Any, Any] = {"default": "numpy", "numpy": "numpy", "pandas": "pandas", "pyarrow": "pyarrow", None: "block"}
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """What a worker is sent."""
+
+    coordinator: Any
+    feed: Feed
+    rank: int
+    ranks: int
+    seed: int
+    needs_sketches: bool
+    identity: dict[str, Any]
+    schema: Schema
+    context: DataContext
+
+
+@dataclass
+class _Pass:
+    batching: Batching
+    joined: bool = False
+    abandoned: bool = False
+    planned: int = 0  # steps in the windows fetched so far
+    all_planned: bool = False
+
+
+class OrderedShard(DataIterator):
+    """This rank's rows in the planned order. One pass over it is one epoch.
+
+    A pass that ends at its first batch, with no gradient or sketch seen, is a peek and does not count.
+    After any other pass, finished or not, the next one begins a new epoch.
+    """
+
+    def __init__(self, spec: ShardSpec) -> None:
+        self._spec = spec
+        self._link = Link(spec.coordinator, spec.rank)
+        self._member = Member(spec.seed, spec.needs_sketches, self._send)
+        self._pass: _Pass | None = None
+        self._epoch, self._started = 0, False
+        self._rows, self._waited_s = 0, 0.0
+
+    def __getstate__(self) -> ShardSpec:
+        return self._spec
+
+    def __setstate__(self, spec: ShardSpec) -> None:
+        OrderedShard.__init__(self, spec)
+        self._link.attend()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to, from 0."""
+        current, member = self._pass, self._member
+        if current is None:
+            return self._epoch
+        spent = current.all_planned and len(member.ledger.batches) == current.planned
+        return self._epoch + (member.counts if current.abandoned else spent)
+
+    def watch(self, model: torch.nn.Module, **options: Any) -> Watcher:
+        """Sketch this model's per-example gradients from now on. The options are those of `Watcher`."""
+        watcher = Watcher(model, **options)
+        self._member.watch(watcher)
+        return watcher
+
+    def report_sketches(self, array: ArrayLike | torch.Tensor) -> None:
+        """Give your own `[rows, dim]` vectors for the batch received last. Non-finite rows count as missing."""
+        self._member.report_sketches(array)
+
+    def metrics(self) -> dict[str, float]:
+        """Plain numbers for `ray.train.report`, about the last finished epoch."""
+        self._close_if_done()
+        figures = self._link.call("metrics", self._epoch)
+        return {**figures, "preprocessor_tasks": self._spec.feed.spreader.tasks, "data_wait_s": self._waited_s}
+
+    def stats(self) -> str:
+        figures = {"epoch": self.epoch, "rows_delivered": self._rows, **self.metrics()}
+        lines = [f"* {name}: {value:.10g}" for name, value in figures.items()]
+        return "\n".join([f"OrderedShard, rank {self._spec.rank} of {self._spec.ranks}", *lines])
+
+    def schema(self) -> Schema:
+        """Of the dataset, before any per-epoch preprocessor."""
+        return self._spec.schema
+
+    def get_context(self) -> DataContext:
+        return self._spec.context
+
+    def state_dict(self) -> State:
+        """The state after the batches trained on so far. Every rank must call it at the same step."""
+        self._close_if_done()
+        report = None
+        if self._pass is not None and (self._member.counts or not self._pass.abandoned):
+            self._join()
+            report = self._member.report()
+            self._link.settle()
+        (snapshot,) = self._link.call("snapshot", self._spec.rank, self._epoch, report)
+        return seal(ray.get(snapshot), self._spec.identity)
+
+    def load_state_dict(self, state: State) -> None:
+        """Go on from a saved state, on any number of workers. Every rank must call it."""
+        self._load(state, self._spec.identity, warm=False)
+
+    def warm_start(self, state: State) -> dict[str, int]:
+        """Start at epoch 0 with what `state` learned about an earlier version of the dataset.
+
+        Every rank must call it. Returns how many rows were `kept`, `added` and `dropped`.
+        """
+        column = self._spec.identity["id_column"]
+        if column is None:
+            raise ValueError("warm_start() matches rows by id. Set GraBDataConfig(id_column=...) in both runs.")
+        counts = self._load(state, {"kind": self._spec.identity["kind"], "id_column": column}, warm=True)
+        if self._spec.rank == 0:
+            logger.info("Warm start: %(kept)d rows kept, %(added)d added, %(dropped)d dropped.", counts)
+        return counts
+
+    def iter_batches(  # type: ignore[override]
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = DEFAULT_BATCH_SIZE,
+        batch_format: str | None = "default",
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+        max_cost: float | None = None,
+    ) -> Iterable[Any]:
+        """As in Ray. `max_cost` cuts each rank's batches by a cost budget, in place of `batch_size`."""
+        if batch_format not in _FORMATS:
+            raise ValueError(f"Unknown batch_format {batch_format!r}. Use one of {list(_FORMATS)}.")
+        batching = self._batching(batch_size, drop_last, max_cost, local_shuffle_buffer_size)
+        return self._iterable(batching, Recipe(_FORMATS[batch_format]), prefetch_batches)
+
+    def iter_torch_batches(  # type: ignore[override]
+        self,
+        *,
+        prefetch_batches: int = 1,
+        batch_size: int | None = DEFAULT_BATCH_SIZE,
+        dtypes: Dtypes = None,
+        device: Any = "auto",
+        collate_fn: Any = None,
+        drop_last: bool = False,
+        local_shuffle_buffer_size: int | None = None,
+        local_shuffle_seed: int | None = None,
+        pin_memory: bool = False,
+        max_cost: float | None = None,
+    ) -> Iterable[Any]:
+        """As in Ray, with `max_cost` as in `iter_batches`. A `collate_fn` must keep the rows in order."""
+        batching = self._batching(batch_size, drop_last, max_cost, local_shuffle_buffer_size)
+        return self._iterable(batching, torch_recipe(dtypes, device, collate_fn, pin_memory), prefetch_batches)
+
+    def iter_rows(self) -> Iterable[dict[str, Any]]:
+        """Each row is one step, so all ranks get equally many."""
+        recipe = Recipe("block", lambda block: next(access(block).iter_rows(public_row_format=True)))
+        return self._iterable(Batching(self._spec.ranks, 1), recipe, 1)
+
+    def _iter_batches(self, **options: Any) -> Iterable[Any]:  # type: ignore[override]
+        """Ray's TensorFlow and JAX iterators are built on this."""
+        collate = options.pop("_collate_fn", None)
+        batches = self.iter_batches(**options)
+        return batches if collate is None else _IterableFromIterator(lambda: map(collate, batches))
+
+    def _to_ref_bundle_iterator(self) -> NoReturn:
+        raise NotImplementedError("An ordered shard differs in each epoch. Call materialize() on the dataset instead.")
+
+    def _batching(self, size: int | None, drop_last: bool, max_cost: float | None, buffer: int | None) -> Batching:
+        if buffer is not None:
+            raise ValueError(
+                "A local shuffle buffer would undo the planned order. Remove local_shuffle_buffer_size: "
+                "every epoch is in a new order already."
+            )
+        if max_cost is not None and size == DEFAULT_BATCH_SIZE:
+            size = None
+        return Batching(self._spec.ranks, size, drop_last, max_cost)
+
+    def _iterable(self, batching: Batching, recipe: Recipe, depth: int) -> Iterable[Any]:
+        depth = whole("prefetch_batches", depth, 0)
+        return _IterableFromIterator(lambda: self._iterate(batching, recipe, depth))
+
+    def _iterate(self, batching: Batching, recipe: Recipe, depth: int) -> Iterator[Any]:
+        asked, member = time.perf_counter(), self._member
+        self._link.attend()
+        self._warn_of_lost_state()
+        if self._pass is not None and member.counts:
+            self._close()
+        briefing, first = self._link.call("open", self._spec.rank, self._epoch, batching)
+        member.begin(briefing)
+        self._pass = current = _Pass(batching)
+        deliveries = self._spec.feed.deliveries(self._epoch, self._windows(briefing.epoch, current, first), recipe, depth)
+        try:
+            with closing(deliveries):  # type: ignore[type-var]
+                for position, rows, batch in deliveries:
+                    self._waited_s += time.perf_counter() - asked
+                    self._rows += rows
+                    member.deliver(position, rows, batch)
+                    yield batch
+                    asked = time.perf_counter()
+                    if self._pass is not current:
+                        raise RuntimeError("A newer pass over this shard has begun. Use one iterator at a time.")
+                    self._join()
+        finally:
+            current.abandoned = True
+        member.ledger.exhausted = True
+        # A loop that reads ahead has yet to train on its last batch.
+        if member.ledger.certain or not member.watching:
+            self._close()
+        self._waited_s += time.perf_counter() - asked
+
+    def _windows(self, epoch: int, current: _Pass, shard: Shard) -> Iterator[Shard]:
+        index = 0
+        while True:
+            current.planned, current.all_planned = current.planned + len(shard.positions), shard.last
+            yield shard
+            if shard.last:
+                return
+            index += 1
+            shard = self._link.call("window", self._spec.rank, epoch, current.batching, index)
+
+    def _join(self) -> None:
+        if self._pass is not None and not self._pass.joined:
+            self._link.call("join", self._spec.rank, self._pass.batching)
+            self._pass.joined = True
+
+    def _send(self, positions: Any, vectors: Any) -> None:
+        self._join()
+        self._link.send(positions, vectors)
+
+    def _close_if_done(self) -> None:
+        ledger = self._member.ledger
+        if self._pass is not None and ledger.exhausted and ledger.consumed == len(ledger.batches):
+            self._close()
+
+    def _close(self) -> None:
+        self._join()
+        report = self._member.finish()
+        self._link.settle()
+        self._link.call("finish", self._spec.rank, report)
+        self._epoch, self._pass = self._epoch + 1, None
+
+    def _load(self, state: State, identity: dict[str, Any], warm: bool) -> dict[str, int]:
+        snapshot, rank = unseal(state, identity), self._spec.rank
+        self._link.attend()
+        self._link.settle()
+        self._epoch, counts = self._link.call("load", rank, state["checksum"], None if rank else snapshot, warm)
+        self._member.leave()
+        self._pass, self._started = None, True
+        return counts
+
+    def _warn_of_lost_state(self) -> None:
+        first, self._started = not self._started, True
+        if first and self._spec.rank == 0 and _in_ray_train_worker() and ray.train.get_checkpoint() is not None:
+            warnings.warn(
+                "This run has a checkpoint, but no shard state was loaded, so the data starts again at epoch 0 "
+                "in random order. Save shard.state_dict() in the checkpoint, and pass it to load_state_dict().",
+                stacklevel=3,
+            )

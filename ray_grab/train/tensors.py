@@ -1,0 +1,58 @@
+"""The arguments of `iter_torch_batches`, as a recipe."""
+
+from typing import Any
+
+import numpy as np
+import ray.train.torch
+import torch
+from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn, is_tensor_batch_type
+from ray.data.util.torch_utils import (
+    convert_ndarray_to_torch_tensor,
+    move_tensors_to_device,
+    pin_tensors_to_memory,
+)
+from ray.train.utils import _in_ray_train_worker
+
+from .batches import Format, Recipe
+
+Dtypes = torch.dtype | dict[str, torch.dtype] | None
+
+
+def _tensor(name: str, values: np.ndarray) -> torch.Tensor:
+    if values.dtype.kind in "biuf":
+        flags = values.flags
+        return torch.from_numpy(values if flags.c_contiguous and flags.writeable else values.copy())
+    try:
+        return convert_ndarray_to_torch_tensor(values)
+    except (RuntimeError, TypeError) as error:
+        raise type(error)(f"Column {name!r} cannot become a tensor. Drop it, or pass a collate_fn. {error}") from error
+
+
+def torch_recipe(dtypes: Dtypes, device: Any, collate_fn: Any, pin_memory: bool) -> Recipe:
+    if collate_fn is not None and dtypes is not None:
+        raise ValueError("collate_fn cannot be used with dtypes. Convert the tensors inside collate_fn.")
+    if collate_fn is not None and not callable(collate_fn):
+        raise ValueError(f"collate_fn must be callable, got {collate_fn!r}.")
+    if device == "auto":
+        device = ray.train.torch.get_device() if _in_ray_train_worker() else "cpu"
+    device = torch.device(device or "cpu")
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    moves = device.type != "cpu"
+
+    def collate(batch: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+        tensors = {name: _tensor(name, values) for name, values in batch.items()}
+        if dtypes is None:
+            return tensors
+        return {name: x.to(dtypes[name] if isinstance(dtypes, dict) else dtypes) for name, x in tensors.items()}
+
+    def finish(batch: Any) -> Any:
+        batch = (collate_fn or collate)(batch)
+        if is_tensor_batch_type(batch):
+            batch = move_tensors_to_device(pin_tensors_to_memory(batch) if pin_memory else batch, device, moves)
+        return batch
+
+    if collate_fn is None and not moves and not pin_memory:
+        return Recipe("numpy", collate)
+    wanted: Format = "pyarrow" if isinstance(collate_fn, ArrowBatchCollateFn) else "numpy"
+    return Recipe("pandas" if isinstance(collate_fn, PandasBatchCollateFn) else wanted, finish, one_by_one=True)
