@@ -16,9 +16,13 @@ class Rig:
 
     def __init__(self, model, learned=None, keeps_pace=False, **options):
         self.sketches, self.position, self.learned = {}, 0, learned or {}
-        self.member = Member(0, True, lambda at, vectors: self.sketches.update(zip(at.tolist(), vectors, strict=True)))
+        self.member = Member(0, True, self.receive)
         self.member.watch(Watcher(model, **options))
         self.member.begin(Briefing(0, 0, True, 1, None, self.learned, keeps_pace, {}, 0))
+
+    def receive(self, parts):
+        for positions, vectors in parts:
+            self.sketches.update(zip(positions.tolist(), vectors, strict=True))
 
     def batches(self, *tensors, size):
         for start in range(0, len(tensors[0]), size):
@@ -40,7 +44,7 @@ def project(gradients, learned=None, dim=256):
     """The sketch of whole gradients: a (weight, bias or None) pair for each slot."""
     sketch = np.zeros(dim)
     for slot, (weight, bias) in enumerate(gradients):
-        weight = weight.flatten(1).double().cpu().numpy()
+        weight = weight.movedim(1, -1).flatten(1).double().cpu().numpy()
         whole = np.column_stack([weight, np.zeros(len(weight)) if bias is None else bias.double().cpu().numpy()])
         left, right = (bases.basis(learned or {}, 0, slot, s, n) for s, n in zip(bases.SIDES, whole.shape, strict=True))
         (columns, i, j), weights = bases.coordinates(

@@ -9,21 +9,30 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from ..order.sketches import MAX_DIM
+from ..order.sketches import MAX_DIM, Sketches
 from ..order.steps import spans
 from ..sketch.ledger import Ledger
 from ..sketch.sketcher import Sketcher
 from ..sketch.watcher import Watcher
 from .messages import Briefing, Report
 
-_SEND_VALUES = 2**19  # sketches travel in bulk
+_SEND_VALUES = 2**20
+
+Vectors = list[tuple[np.ndarray, np.ndarray]]  # positions in the epoch's order, and a vector for each
+
+
+def encode(parts: Vectors) -> tuple[np.ndarray, Sketches]:
+    positions, vectors = zip(*parts, strict=True)
+    # Large parts are encoded where they lie, and small ones together.
+    blocks = vectors if vectors[0].size > 2**14 else [np.concatenate(vectors)]
+    return np.concatenate(positions), Sketches.join([Sketches.encode(block) for block in blocks])
 
 
 class Member:
-    """`send` gets positions in the epoch's order, and a float32 vector for each."""
+    """`send` gets the sketches in bulk."""
 
     def __init__(
-        self, seed: int, wanted: bool, send: Callable[[np.ndarray, np.ndarray], None], counted: bool = False
+        self, seed: int, wanted: bool, send: Callable[[Vectors], None], counted: bool = False
     ) -> None:
         self._seed, self._wanted, self._send, self._counted = seed, wanted, send, counted
         self.watcher: Watcher | None = None
@@ -31,7 +40,7 @@ class Member:
         self.ledger = Ledger()
         self._dim: int | None = None
         self._copying: deque[tuple[np.ndarray, torch.Tensor, Any]] = deque()
-        self._ready: list[tuple[np.ndarray, np.ndarray]] = []
+        self._ready: Vectors = []
         self._ready_values = 0
         self._reported = -1  # the last step that the user gave sketches for
         self._sketched = False
@@ -146,7 +155,7 @@ class Member:
 
     def _flush(self) -> None:
         if self._ready:
-            self._send(*map(np.concatenate, zip(*self._ready, strict=True)))
+            self._send(self._ready)
         self._ready, self._ready_values = [], 0
 
     def report(self) -> Report:

@@ -6,6 +6,7 @@ import numpy as np
 
 MISSING = -1
 MAX_DIM = 65_536
+_CACHED_VALUES = 2**16
 
 
 @dataclass
@@ -22,21 +23,29 @@ class Sketches:
     @classmethod
     def encode(cls, vectors: np.ndarray, version: int = 0) -> "Sketches":
         """Quantize `[rows, dim]` vectors. A row with a non-finite value becomes missing."""
+        codes, scale = np.empty(vectors.shape, np.int8), np.empty(len(vectors), np.float32)
+        size = _CACHED_VALUES // vectors.shape[1]
         with np.errstate(all="ignore"):
-            vectors = np.asarray(vectors, dtype=np.float32)
-            scale = np.abs(vectors).max(axis=1) / np.float32(127)
-            finite = np.isfinite(scale)
-            usable = finite & (scale > 1e-36)
-            scaled = vectors * (1 / scale)[:, None]
-        scaled[~usable] = 0
-        scale[~usable] = 0
-        codes = np.rint(scaled, out=scaled).astype(np.int8)
+            for start in range(0, len(vectors), size):
+                block = np.asarray(vectors[start : start + size], np.float32)
+                scaled = np.abs(block)
+                # As integers, non-negative floats keep their order, with NaN last, and compare faster.
+                largest = scaled.view(np.int32).max(axis=1).view(np.float32)
+                np.multiply(block, (127 / largest)[:, None], out=scaled)
+                codes[start : start + size], scale[start : start + size] = np.rint(scaled, out=scaled), largest / 127
+        finite = np.isfinite(scale)
+        unusable = ~finite | (scale < 1e-36)
+        codes[unusable], scale[unusable] = 0, 0
         return cls(codes, scale, np.where(finite, version, MISSING).astype(np.int32))
 
     @classmethod
     def missing(cls, codes: np.ndarray) -> "Sketches":
         """An empty table over the given buffer of zeros."""
         return cls(codes, np.zeros(len(codes), np.float32), np.full(len(codes), MISSING, np.int32))
+
+    @classmethod
+    def join(cls, parts: list["Sketches"]) -> "Sketches":
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def __len__(self) -> int:
         return len(self.scale)

@@ -12,7 +12,7 @@ from torch.utils.data import Sampler
 
 from ..epochs import snapshots
 from ..epochs.leader import NO_METRICS, Leader
-from ..epochs.member import Member
+from ..epochs.member import Member, encode
 from ..epochs.messages import STATE_TIMEOUT_S, TIMEOUT_S, Briefing, Report, Snapshot
 from ..epochs.schedule import Schedule
 from ..epochs.state import State, seal, unseal
@@ -104,7 +104,7 @@ class OrderedSampler(Sampler[list[int]]):
         self._leader = Leader(planner)  # only rank 0's is used
         self._schedule: Schedule | None = None
         self._sent: _Sent = []
-        self._member = Member(seed, True, self._send, counted=True)
+        self._member = Member(seed, True, lambda parts: self._sent.append(encode(parts)), counted=True)
         if getattr(lossfunc, "reduction", None) == "sum":
             watch_options.setdefault("reduction", "sum")
         self.watcher = (BatchWatcher if order_level == batch_size > 1 else Watcher)(model, **watch_options)
@@ -179,9 +179,6 @@ class OrderedSampler(Sampler[list[int]]):
     def _is_complete(self) -> bool:
         steps = self._next and len(self._next[1].positions)
         return self._in_epoch() and self._member.ledger.consumed == steps
-
-    def _send(self, positions: np.ndarray, vectors: np.ndarray) -> None:
-        self._sent.append((positions, Sketches.encode(vectors)))
 
     def _take_sent(self) -> _Sent:
         sent, self._sent = self._sent, []

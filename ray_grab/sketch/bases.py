@@ -92,5 +92,6 @@ def _eigenpairs(moment: np.ndarray, probe: np.ndarray) -> tuple[np.ndarray, np.n
         return probe, np.zeros(probe.shape[1])
     core, turn = np.linalg.eigh(probe.T @ moment)
     root = moment @ (turn / np.sqrt(np.maximum(core, np.abs(core).max() * 1e-6)))
-    vectors, values, _ = np.linalg.svd(root, full_matrices=False)
-    return vectors.astype(np.float32), values**2
+    values, turn = np.linalg.eigh(root.T @ root)
+    values = np.maximum(values[::-1], values[-1] * 1e-12)
+    return (root @ (turn[:, ::-1] / np.sqrt(values))).astype(np.float32), values

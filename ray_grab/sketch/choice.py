@@ -106,5 +106,5 @@ def sketch_interval(model: nn.Module, work: Work, dim: int, on_cpu: bool) -> int
     flops_per_us = 1e5 if on_cpu else 2e7
     model_flops = work.layer_flops * max(size / max(work.weights, 1), 1)
     step = 100 + 25 * len(parameters) + (model_flops + 40 * size) / flops_per_us
-    sketch = 12 * work.calls + work.rows * dim / 400 + 2 * work.sketch_flops / flops_per_us
+    sketch = (20 if on_cpu else 60) * work.calls + work.rows * dim / 600 + 2 * work.sketch_flops / flops_per_us
     return min(math.ceil(sketch / step / 0.05), 3)

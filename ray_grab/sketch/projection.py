@@ -37,8 +37,7 @@ class Projection:
         used = i.max(initial=0) + 1, j.max(initial=0) + 1
         self._bases = tensor(left[:, : used[0]]), tensor(right[:, : used[1]])
         self._pairs, self._weights = tensor(i * used[1] + j), tensor(weights)
-        self._pick_left = tensor(np.eye(used[0], dtype=np.float32)[:, i] * weights)
-        self._pick_right = tensor(np.eye(used[1], dtype=np.float32)[:, j])
+        self._picks = tensor(i), tensor(j)
 
     @staticmethod
     def _project(left: Factor, right: Factor, bias: bool, bases: tuple[Tensor, Tensor]) -> list[Tensor]:
@@ -48,8 +47,10 @@ class Projection:
     def sketch(self, factors: Factors) -> Tensor:
         left, right = self._project(*factors[:3], self._bases)
         if left.shape[1] == 1:
-            return (left[:, 0] @ self._pick_left).mul_(right[:, 0] @ self._pick_right)
-        return (left.transpose(1, 2) @ right).flatten(1).index_select(1, self._pairs).mul_(self._weights)
+            products = left[:, 0].index_select(1, self._picks[0]).mul_(right[:, 0].index_select(1, self._picks[1]))
+        else:
+            products = (left.transpose(1, 2) @ right).flatten(1).index_select(1, self._pairs)
+        return products.mul_(self._weights)
 
     def moments(self, factors: Factors, scale: Tensor | float) -> dict[str, Tensor]:
         """This step's terms of the moments; zeros if any is not finite."""

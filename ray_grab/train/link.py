@@ -8,13 +8,12 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from ..order.sketches import Sketches
+from ..epochs.member import Vectors, encode
 
-_MAX_UNSENT = 256
+_MAX_UNSENT = 64
 
 
 class Link:
@@ -50,9 +49,9 @@ class Link:
                 ray.get(self._coordinator.leave.remote(self._rank, name))
             ray.get(lifeline)
 
-    def send(self, positions: np.ndarray, vectors: np.ndarray) -> None:
+    def send(self, parts: Vectors) -> None:
         """Encode and send sketches, off the training thread."""
-        self._sending.append(self._sender.submit(lambda: self.call("record", positions, Sketches.encode(vectors))))
+        self._sending.append(self._sender.submit(lambda: self.call("record", *encode(parts))))
         while self._sending and (self._sending[0].done() or len(self._sending) > _MAX_UNSENT):
             self._sending.popleft().result()
 

@@ -18,7 +18,7 @@ from ray.data import DataContext, DataIterator, Schema
 from ray.data.iterator import _IterableFromIterator
 from ray.train.utils import _in_ray_train_worker
 
-from ..epochs.member import Member
+from ..epochs.member import Member, Vectors
 from ..epochs.state import State, seal, unseal
 from ..order.checks import whole
 from ..order.steps import Batching, Shard
@@ -253,9 +253,9 @@ class OrderedShard(DataIterator):
             self._link.call("join", self._spec.rank, self._pass.batching)
             self._pass.joined = True
 
-    def _send(self, positions: Any, vectors: Any) -> None:
+    def _send(self, parts: Vectors) -> None:
         self._join()
-        self._link.send(positions, vectors)
+        self._link.send(parts)
 
     def _close_if_done(self) -> None:
         ledger = self._member.ledger

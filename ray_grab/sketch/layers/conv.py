@@ -20,7 +20,7 @@ def _is_wide(layer: Conv) -> bool:
 
 
 def _patches(layer: Conv, x: Tensor) -> Tensor:
-    """A view `[rows, channels, *positions, *kernel]`."""
+    """A view `[rows, *positions, *kernel, channels]`. With the channels last, it is quick to copy."""
     reaches = [gap * (size - 1) for gap, size in zip(layer.dilation, layer.kernel_size, strict=True)]
     if isinstance(layer.padding, str):
         totals = reaches if layer.padding == "same" else [0] * len(reaches)
@@ -28,9 +28,10 @@ def _patches(layer: Conv, x: Tensor) -> Tensor:
         totals = [2 * side for side in layer.padding]
     sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
     x = nn.functional.pad(x, sides, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
+    x = x.movedim(1, -1).contiguous()
     for axis, (reach, stride, gap) in enumerate(zip(reaches, layer.stride, layer.dilation, strict=True)):
-        x = x.unfold(2 + axis, reach + 1, stride)[..., ::gap]
-    return x
+        x = x.unfold(1 + axis, reach + 1, stride)[..., ::gap]
+    return x.movedim(1 + len(reaches), -1)
 
 
 @register_layer(nn.Conv1d, nn.Conv2d, nn.Conv3d, cheap=_is_wide)
@@ -42,11 +43,11 @@ def conv(layer: Conv, inputs: Inputs, grad: Tensor) -> Factors | None:
     stride = math.ceil(math.prod(patches.shape[1:]) / _MAX_PATCH_VALUES)
     rows, groups = len(grad), layer.groups
     left = grad[:, :, ::stride].flatten(2)
-    right = patches[:, :, ::stride].movedim(1, 1 + axes).reshape(rows, left.shape[2], -1)
+    right = patches[:, ::stride].reshape(rows, left.shape[2], -1)
     if groups == 1:
         return Factors(left.transpose(1, 2), right, has_bias(layer), axis=0)
     # Groups share no inputs, so the gradient has no such factors. It is small: form it, filter by filter.
-    left, right = left.unflatten(1, (groups, -1)), right.unflatten(2, (groups, -1))
-    gradient = torch.einsum("ngot,ntgi->ngoi", left, right).flatten(1, 2)
+    left, right = left.unflatten(1, (groups, -1)), right.unflatten(2, (-1, groups, layer.in_channels // groups))
+    gradient = torch.einsum("ngot,ntkgi->ngoki", left, right).flatten(3).flatten(1, 2)
     filters = torch.arange(layer.out_channels, device=grad.device).expand(rows, -1)
     return Factors(Lookup.of(filters, layer.out_channels), gradient, axis=0)
