@@ -10,6 +10,7 @@ from typing import Any
 logger = logging.getLogger("ray_grab")
 
 _REMINDER_S = 60
+_GRACE_S = 5  # a rank may be passing its shard from one thread to another
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Attendance:
             self.check()
             absent, now = self._absent(meeting.values), time.monotonic()
             gone = [rank for rank in absent if self._holders.get(rank) == set()]
-            if gone:
+            if gone and now - start > _GRACE_S:
                 raise RuntimeError(f"Rank(s) {gone} died or left the training loop, and did not {deed}. Every rank must.")
             if absent and now - start > limit_s:
                 remedy = " If it only needs longer, raise timeout_s." if limit_s == self.timeout_s else ""

@@ -49,6 +49,10 @@ def convert(batch: dict[str, np.ndarray] | Block, to: Format) -> Any:
     return batch if to == "block" else access(batch).to_batch_format(to)
 
 
+def first_row(block: Block) -> dict[str, Any]:
+    return next(access(BlockAccessor.batch_to_block(block)).iter_rows(public_row_format=True))
+
+
 @dataclass(frozen=True)
 class Recipe:
     """What the loop asked for: batches in `format`, each passed through `finish`."""

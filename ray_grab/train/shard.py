@@ -23,8 +23,7 @@ from ..epochs.state import State, seal, unseal
 from ..order.checks import whole
 from ..order.steps import Batching, Shard
 from ..sketch.watcher import Watcher
-from .batches import Recipe
-from .blocks import access
+from .batches import Recipe, first_row
 from .feed import Feed
 from .link import Link
 from .tensors import Dtypes, torch_recipe
@@ -183,7 +182,7 @@ class OrderedShard(DataIterator):
 
     def iter_rows(self) -> Iterable[dict[str, Any]]:
         """Each row is one step, so all ranks get equally many."""
-        recipe = Recipe("block", lambda block: next(access(block).iter_rows(public_row_format=True)))
+        recipe = Recipe("block", first_row)
         return self._iterable(Batching(self._spec.ranks, 1), recipe, 1)
 
     def _iter_batches(self, **options: Any) -> Iterable[Any]:  # type: ignore[override]

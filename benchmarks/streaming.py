@@ -1,0 +1,115 @@
+"""Streaming at a fraction of 0.3: speed, use of memory and disk, and how much of the loss gain it keeps."""
+
+import shutil
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from local_ray import local_ray
+
+# isort: split
+import numpy as np
+import ray.train
+import torch
+from compare import dataset_of
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+from tasks import TASKS
+
+from .clock import Run, train
+from .common import arguments, publish
+from .delivery import epoch_seconds, lazy, our_memory, tensors
+from .trainer import fit
+
+FRACTION, STORE_BYTES = 0.3, 300_000_000
+STREAMING = {"max_object_store_memory_fraction": FRACTION}
+
+
+class PeakUse:
+    """Samples the object store's use ten times a second."""
+
+    def __enter__(self) -> "PeakUse":
+        self.peak, self._running = 0, True
+        self._thread = threading.Thread(target=self._sample)
+        self._thread.start()
+        return self
+
+    def _sample(self) -> None:
+        state = get_state_from_address()
+        while self._running:
+            self.peak = max(self.peak, get_memory_info_reply(state).store_stats.object_store_bytes_used)
+            time.sleep(0.1)
+
+    def __exit__(self, *_: object) -> None:
+        self._running = False
+        self._thread.join()
+
+
+def speed(_: Path) -> list[dict[str, Any]]:
+    """Parquet files that hold three times the object store."""
+    rows = 3 * STORE_BYTES // 792
+
+    def loop(name: str, epochs: int) -> dict[str, Any]:
+        shard, times, memory, disk = ray.train.get_dataset_shard(name), [], [], []
+        for _ in range(epochs):
+            times.append(epoch_seconds(shard, True, sketch=name == "ours"))
+            memory.append(our_memory())
+            disk.append(shutil.disk_usage(tempfile.gettempdir()).used)
+        return {
+            "contender": name,
+            "rows_per_s": rows / np.median(times),
+            "epochs": epochs,
+            "memory_growth_mb": (memory[-1] - memory[1]) / 1e6,
+            "disk_growth_mb": (disk[-1] - disk[1]) / 1e6,
+        }
+
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        with local_ray(log_to_driver=False):
+            lazy(tensors, rows, 60).write_parquet(folder)
+        for name, epochs in [("ours", 20), ("stock shuffle", 3)]:
+            with local_ray(log_to_driver=False, object_store_memory=STORE_BYTES), PeakUse() as use:
+                dataset = ray.data.read_parquet(folder)
+                entry = (dataset, STREAMING) if name == "ours" else (dataset.random_shuffle(), None)
+                results.append({**fit(partial(loop, name, epochs), {name: entry}), "peak_share": use.peak / STORE_BYTES})
+    return results
+
+
+def gain(folder: Path) -> list[dict[str, Any]]:
+    """The housing MLP on input sorted by label. The share is set so that an epoch has eight windows."""
+    task = TASKS["housing"]
+    columns = task.load(folder)[0]
+    columns = {key: values[np.argsort(columns["y"][:, 0])] for key, values in columns.items()}
+    window = {"max_object_store_memory_fraction": 2e6 / STORE_BYTES}
+    settings = {"random": {"balance": "random"}, "in memory": {}, "streaming": window}
+    runs = {
+        Run("random" if name == "random" else "tree", 3 * seed + index, task.epochs, task.step_size): (name, seed)
+        for seed in range(4)
+        for index, name in enumerate(settings)
+    }
+
+    def loop() -> list[float]:
+        losses = []
+        for run, (_, seed) in runs.items():
+            torch.manual_seed(seed)
+            net = task.model()
+            train(task, run, net, columns, 32)
+            losses.append(task.evaluate(net, columns))
+        return losses
+
+    with local_ray(log_to_driver=False, object_store_memory=STORE_BYTES):
+        dataset = dataset_of(columns)
+        entries = {run.name: (dataset, {**settings[name], "seed": seed}) for run, (name, seed) in runs.items()}
+        means = np.reshape(fit(loop, entries), (-1, 3)).mean(axis=0)
+    kept = (means[0] - means) / (means[0] - means[1])
+    return [{"order": name, "loss": mean, "gain_kept": k} for name, mean, k in zip(settings, means, kept, strict=True)]
+
+
+PARTS = {part.__name__: part for part in (speed, gain)}
+
+if __name__ == "__main__":
+    args = arguments(__doc__, list(PARTS))
+    for name in args.only:
+        publish(PARTS[name](args.data), args.out / f"streaming-{name}.csv")

@@ -1,0 +1,50 @@
+"""Many contenders in one TorchTrainer run, each with a dataset and a config of its own.
+
+Ray configures a dataset when the loop first asks for it, so each contender still pays for its own start-up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import local_ray  # noqa: F401 (it must come before Ray)
+
+# isort: split
+import torch
+from ray.data import Dataset
+from ray.train import DataConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+
+from ray_grab import GraBDataConfig
+
+WORKERS = 2
+
+Entry = tuple[Dataset, dict[str, Any] | None]  # with GraBDataConfig's options, or None for stock Ray
+
+
+class _Router(DataConfig):
+    def __init__(self, options: dict[str, dict[str, Any] | None]) -> None:
+        super().__init__()
+        self._options = options
+
+    def configure(self, datasets: dict[str, Dataset], *args: Any, **kwargs: Any) -> Any:
+        (name,) = datasets
+        options = self._options[name]
+        config = DataConfig() if options is None else GraBDataConfig(datasets_to_order=[name], **options)
+        return config.configure(datasets, *args, **kwargs)
+
+
+def fit(loop: Callable[[], Any], entries: dict[str, Entry], workers: int = WORKERS, **scaling: Any) -> Any:
+    """What `loop` returns on rank 0."""
+
+    def worker() -> Any:
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(True)
+        return loop()
+
+    trainer = TorchTrainer(
+        worker,
+        scaling_config=ScalingConfig(num_workers=workers, **scaling),
+        datasets={name: dataset for name, (dataset, _) in entries.items()},
+        dataset_config=_Router({name: options for name, (_, options) in entries.items()}),
+    )
+    return trainer.fit().return_value

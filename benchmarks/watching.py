@@ -1,0 +1,66 @@
+"""Whole-run time through TorchTrainer with `watch`, against `balance="random"` without it.
+
+The two take turns, an epoch each. Each waits for its next order before its clock stops.
+"""
+
+import copy
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from local_ray import local_ray
+
+# isort: split
+import numpy as np
+import ray.train.torch
+import torch
+from compare import dataset_of
+from tasks import Task
+
+from .common import arguments, publish, seconds
+from .overhead import WORKLOADS, workload
+from .trainer import fit
+
+
+def epochs(task: Task, net: torch.nn.Module, name: str, rows: int, size: int) -> Iterator[None]:
+    ranks = ray.train.get_context().get_world_size()
+    model, shard = ray.train.torch.prepare_model(net), ray.train.get_dataset_shard(name)
+    shard.watch(model)
+    step = task.stepper(model, task.step_size, task.epochs * math.ceil(rows / size))
+    batches = shard.iter_torch_batches(batch_size=size // ranks)
+    while True:
+        next(iter(batches))
+        yield
+        for batch in batches:
+            step(batch)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+
+
+def loop(task: Task, rows: int, size: int) -> dict[str, float]:
+    net = task.model()
+    runs = [epochs(task, copy.deepcopy(net), name, rows, size) for name in ("random", "tree")]
+    for run in runs:
+        next(run)
+    shard = ray.train.get_dataset_shard("tree")
+    start_up = shard.metrics()["data_wait_s"]
+    plain, watched = np.sum([[seconds(partial(next, run)) for run in runs] for _ in range(task.epochs)], axis=0)
+    waited = shard.metrics()["data_wait_s"] - start_up
+    steps = task.epochs * math.ceil(rows / size)
+    return {"plain_step_ms": plain / steps * 1e3, "time_ratio": watched / plain, "share_waited": waited / watched}
+
+
+def main() -> None:
+    args, results = arguments(__doc__, WORKLOADS, device="cpu"), []
+    scaling = {} if args.device == "cpu" else {"workers": 1, "use_gpu": True}
+    with local_ray(log_to_driver=False):
+        for name in args.only:
+            task, columns, size = workload(name, args.data, args.device)
+            dataset = dataset_of(columns)
+            entries = {balance: (dataset, {"balance": balance}) for balance in ("random", "tree")}
+            results.append({"model": name, **fit(partial(loop, task, len(columns["y"]), size), entries, **scaling)})
+    publish(results, args.out / f"watching-{args.device}.csv")
+
+
+if __name__ == "__main__":
+    main()

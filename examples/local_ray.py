@@ -1,0 +1,56 @@
+"""Starts Ray on this machine alone, contacting nothing outside it. Import this module before Ray.
+
+Without these settings Ray probes a public address and cloud metadata addresses at start-up.
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+os.environ.update(
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="disabled:",
+    GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
+    HF_HUB_OFFLINE="1",
+    RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
+)
+
+import ray
+import ray.data
+
+# With more logical than real CPUs, Ray otherwise keeps stopping and starting its workers.
+SYSTEM_CONFIG = {"kill_idle_workers_interval_ms": 0}
+
+
+@contextmanager
+def private_home() -> Iterator[None]:
+    """A home folder whose cluster config stops the metadata probe. Ray Train keeps its results there."""
+    # Workers also get this process's import path, so that they find the modules beside a script.
+    path = os.pathsep.join(sys.path)
+    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home, PYTHONPATH=path):
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield
+
+
+@contextmanager
+def local_ray(num_cpus: int = 4, **options: Any) -> Iterator[None]:
+    with private_home():
+        ray.init(
+            address="local",
+            num_cpus=num_cpus,
+            include_dashboard=False,
+            _node_ip_address="127.0.0.1",
+            _system_config=SYSTEM_CONFIG,
+            **options,
+        )
+        ray.data.DataContext.get_current().enable_progress_bars = False
+        try:
+            yield
+        finally:
+            ray.shutdown()

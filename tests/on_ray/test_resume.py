@@ -1,0 +1,179 @@
+import copy
+import io
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import ray
+import torch
+from models import mlp
+from ranks import each, flat, global_batches, numbered, one_pass, shards_of, vectors_for
+
+from ray_grab import UniMax
+
+EPOCHS = 3
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def jitter(batch, rng):
+    return {**batch, "jitter": rng.random(len(batch["id"]))}
+
+
+def train(shard, rank, batching, states=None):
+    """What each step received, with its epoch. With `states`, one is saved at every kind of position."""
+    steps = []
+
+    def save():
+        if states is not None:
+            state = through_a_file(shard.state_dict())
+            states.extend([(len(steps), state)] if rank == 0 else [])
+
+    save()
+    for epoch in range(shard.epoch, EPOCHS):
+        for batch in shard.iter_batches(**batching):
+            shard.report_sketches(vectors_for(batch["id"], epoch))
+            steps.append((epoch, batch["id"].tolist(), list(batch.get("jitter", []))))
+            save()
+        save()
+    return steps
+
+
+def resumed(shards, state, batching, states=None):
+    each(shards, lambda shard, _: shard.load_state_dict(state))
+    return each(shards, lambda shard, rank: train(shard, rank, batching, states))
+
+
+@pytest.mark.parametrize(
+    ("options", "batching"),
+    [
+        ({}, {"batch_size": 16}),
+        ({"balance": "pair", "cost": "cost"}, {"batch_size": 16, "drop_last": True}),
+        (
+            {
+                "cost": "cost",
+                "group_size": 32,
+                "mix": UniMax("source", 300, max_repeats=7, epochs=EPOCHS),
+                "per_epoch_preprocessor": jitter,
+                "fraction": 5e-5,
+            },
+            {"max_cost": 200},
+        ),
+    ],
+    ids=["plain", "pair", "everything"],
+)
+def test_resuming_at_any_position_gives_the_uninterrupted_run(options, batching):
+    first, second = (shards_of(numbered(131, blocks), 2, **options) for blocks in (3, 5))
+    expected = each(second, lambda shard, rank: train(shard, rank, batching))
+    states = []
+    assert each(first, lambda shard, rank: train(shard, rank, batching, states)) == expected
+    for done, state in states:
+        assert resumed(second, state, batching) == [steps[done:] for steps in expected]
+    (done, state), again = states[len(states) // 2], []
+    resumed(second, state, batching, again)
+    for more, state in again[:3]:
+        assert resumed(first, state, batching) == [steps[done + more :] for steps in expected]
+
+
+def test_saved_on_four_workers_resumed_on_three():
+    four, three, states = shards_of(numbered(203), 4, cost="cost"), shards_of(numbered(203), 3, cost="cost"), []
+
+    def epoch_one(by_rank):
+        return [set(batch) for batch in global_batches([[ids for e, ids, _ in steps if e == 1] for steps in by_rank])]
+
+    expected = epoch_one(each(four, lambda shard, rank: train(shard, rank, {"batch_size": 6}, states)))
+    state = next(state for done, state in states if done == len(expected) + 4)
+    assert epoch_one(resumed(three, state, {"batch_size": 8})) == expected[4:]
+    assert sorted(flat(expected[:4] + epoch_one(resumed(three, state, {"batch_size": 5})))) == list(range(203))
+
+
+def test_a_watched_run_ends_with_the_same_weights():
+    x = np.random.default_rng(0).standard_normal((700, 20)).astype(np.float32)
+    (shard,) = shards_of(ray.data.from_numpy(x), 1)
+    torch.manual_seed(0)
+    start = {"model": mlp(20, 40, 3).state_dict(), "shard": shard.state_dict()}
+
+    def run(saved, save_at=()):
+        model, saves = mlp(20, 40, 3), []
+        model.load_state_dict(saved["model"])
+        shard.load_state_dict(saved["shard"])
+        shard.watch(model, every=2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(shard.epoch, 5):
+            for step, batch in enumerate(shard.iter_torch_batches(batch_size=12)):
+                optimizer.zero_grad()
+                (model(batch["data"] + 0) - batch["data"][:, :3]).square().mean().backward()
+                optimizer.step()
+                if step in save_at:
+                    saves.append(through_a_file({"model": model.state_dict(), "shard": shard.state_dict()}))
+        return torch.cat([parameter.flatten() for parameter in model.parameters()]), saves
+
+    expected, _ = run(start)
+    weights, saves = run(start, save_at=(0, 25, 58))
+    assert len(saves) == 15 and torch.equal(weights, expected)
+    assert all(torch.equal(run(saved)[0], expected) for saved in saves)
+
+
+def test_a_wrong_state_is_refused_and_changes_nothing():
+    (shard,) = shards_of(numbered(60), 1)
+    one_pass(shard, batch_size=8)
+    state = through_a_file(shard.state_dict())
+    damaged = copy.deepcopy(state)
+    damaged["arrays"]["sketches/codes"][3, 1] += 1
+    for wrong, message in [
+        (damaged, r"damaged: checksum saved \d+, current \d+"),
+        ({**state, "arrays": None}, "damaged"),
+        ({**state, "format": 2}, "format 2.*reads format 1"),
+        ({"model": 1}, "no state saved by ray_grab"),
+        (shards_of(numbered(61), 1, seed=3)[0].state_dict(), "rows: saved 61, current 60.*seed: saved 3, current 0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            shard.load_state_dict(wrong)
+    with pytest.raises(ValueError, match="id_column"):
+        shard.warm_start(state)
+    assert shard.state_dict()["checksum"] == state["checksum"]
+
+
+def test_a_missing_call_is_an_error_that_names_the_rank():
+    shards = shards_of(numbered(60), 2, balance="random", timeout_s=1)
+    state = shards[0].state_dict()
+    with pytest.raises(TimeoutError, match=r"\[1\] did not call load_state_dict"):
+        shards[0].load_state_dict(state)
+    with pytest.raises(TimeoutError, match=r"\[1\] did not call state_dict"):
+        one_pass(shards[0], lambda _: shards[0].state_dict(), batch_size=8)
+
+
+def test_a_state_of_format_1_still_opens():
+    """Saved by `train` on two ranks, after two steps of epoch 1."""
+    state = torch.load(Path(__file__).with_name("state-format-1.pt"), weights_only=True)
+    shards = shards_of(numbered(20), 2)
+    steps = resumed(shards, state, {"batch_size": 2})
+    assert [ids for epoch, ids, _ in steps[0] if epoch == 1] == [[5, 13], [0, 8], [19, 7]]
+
+
+@pytest.mark.parametrize("name", [int, "row {}".format], ids=["integers", "text"])
+def test_warm_start_keeps_what_was_learned(name):
+    def shards_for(rows, **options):
+        tables = [pa.table({"id": part, "key": [name(row) for row in part]}) for part in np.array_split(rows, 3)]
+        return shards_of(ray.data.from_arrow(tables), 2, id_column="key", **options)
+
+    old = shards_for(np.arange(4000))
+    each(old, lambda shard, _: one_pass(shard, batch_size=32))
+    state = through_a_file(each(old, lambda shard, _: shard.state_dict())[0])
+    new = shards_for(np.random.default_rng(0).permutation(np.arange(100, 4800)), seed=1)
+    with pytest.raises(ValueError, match="warm_start"):
+        new[0].load_state_dict(state)
+    assert each(new, lambda shard, _: shard.warm_start(state)) == [{"kept": 3900, "added": 800, "dropped": 100}] * 2
+    order = np.array(flat(global_batches(each(new, lambda shard, _: one_pass(shard, batch_size=32)))))
+    assert sorted(order) == list(range(100, 4800))
+    assert np.abs((order.reshape(10, -1) >= 4000).sum(axis=1) - 80).max() < 8
+    assert new[0].metrics()["batch_noise"] < 0.4
+    each(old, lambda shard, _: shard.load_state_dict(state))  # its checksum still holds
+    with pytest.raises(ValueError, match="No row of the dataset is in the saved state"):
+        each(shards_for(np.arange(5000, 5100)), lambda shard, _: shard.warm_start(state))

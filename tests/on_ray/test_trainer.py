@@ -1,0 +1,95 @@
+"""Through TorchTrainer, with worker processes."""
+
+import faults
+import growing_folder
+import psutil
+import pytest
+import ray
+import text_mix
+import with_lightning
+import with_transformers
+from ranks import eventually, numbered, our_actors
+from ray.train import RunConfig, ScalingConfig
+from ray.train.torch import TorchTrainer
+
+from ray_grab import GraBDataConfig
+
+
+def assert_nothing_is_left():
+    assert eventually(lambda: not our_actors())
+
+    def files():
+        for process in psutil.Process().children(recursive=True):
+            try:
+                yield from (m.path for m in process.memory_maps() if "/ray_grab" in m.path and "deleted" in m.path)
+            except psutil.Error:
+                continue
+
+    assert eventually(lambda: not list(files()))
+
+
+def test_faults_and_a_new_driver_change_neither_rows_nor_weights(tmp_path_factory):
+    options = {"max_object_store_memory_fraction": 0.3}
+    expected = faults.fit(tmp_path_factory.mktemp("plain"), {}, **options)
+    assert expected["batch_noise"] < 0.7 and expected["rows_without_sketch"] == 0
+    assert_nothing_is_left()
+    folder, plan = tmp_path_factory.mktemp("faulty"), {15: "worker", 36: "coordinator", 60: "error"}
+    with pytest.raises(ray.train.TrainingFailedError, match="injected"):
+        faults.fit(folder, plan, max_failures=2, **options)
+    assert_nothing_is_left()
+    result = faults.fit(folder, plan, **options)
+    assert (result["log"], result["weights"]) == (expected["log"], expected["weights"])
+    assert_nothing_is_left()
+
+
+def test_a_restart_without_shard_state_and_a_rank_that_leaves(tmp_path):
+    def loop():
+        shard, valid = ray.train.get_dataset_shard("train"), ray.train.get_dataset_shard("valid")
+        assert sum(1 for _ in valid.iter_rows()) == 5
+        ray.train.report({}, checkpoint=ray.train.Checkpoint.from_directory(tmp_path / "empty"))
+        ray.train.get_all_reported_checkpoints()
+        if ray.train.get_context().get_world_rank() == 0:
+            with pytest.warns(UserWarning, match="no shard state was loaded"):
+                list(shard.iter_batches())
+            list(shard.iter_batches())
+
+    (tmp_path / "empty").mkdir()
+    trainer = TorchTrainer(
+        loop,
+        scaling_config=ScalingConfig(num_workers=2),
+        run_config=RunConfig(storage_path=str(tmp_path)),
+        datasets={"train": numbered(50), "valid": numbered(10)},
+        dataset_config=GraBDataConfig(balance="random"),
+    )
+    with pytest.raises(ray.train.TrainingFailedError, match=r"Rank\(s\) \[1\] died or left"):
+        trainer.fit()
+    assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "message"),
+    [("training", 9, r"no dataset 'train'.*\['training'\]"), ("train", 0, "is empty"), ("train", 1, "for 2 workers")],
+)
+def test_the_driver_refuses_what_it_can_know(name, rows, message):
+    datasets = {name: ray.data.from_items(list(range(rows)))}
+    scaling = ScalingConfig(num_workers=2)
+    with pytest.raises(ValueError, match=message):
+        TorchTrainer(lambda: None, scaling_config=scaling, datasets=datasets, dataset_config=GraBDataConfig()).fit()
+
+
+@pytest.mark.parametrize(("example", "epochs"), [(with_lightning, 5), (with_transformers, 3)])
+def test_frameworks_that_read_ahead(example, epochs):
+    result = example.main()
+    assert result["epochs"] == epochs and result["rows_without_sketch"] == result["rows_left_out"] == 0
+    assert result["batch_noise"] < 0.8
+
+
+def test_text_with_cost_and_mix():
+    first, *_, last = text_mix.main()
+    assert last["loss"] < first["loss"] and last["padding"] < 0.1 and last["load_imbalance"] < 1.05
+
+
+def test_a_warm_start_has_less_batch_noise_than_a_cold_one():
+    runs = growing_folder.main()
+    assert (runs["warm"]["kept"], runs["warm"]["added"], runs["warm"]["dropped"]) == (1495, 299, 0)
+    assert runs["warm"]["batch_noise"] < 0.7 * runs["cold"]["batch_noise"]

@@ -1,0 +1,86 @@
+"""On a real Ray cluster of three nodes."""
+
+import threading
+
+import faults
+import numpy as np
+import pytest
+import ray
+from local_ray import SYSTEM_CONFIG, private_home
+from ranks import eventually, flat, global_batches, our_actors, shards_of
+from ray.cluster_utils import Cluster
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_grab.order.planner import Planner
+from ray_grab.order.rules import TreeBalance
+from ray_grab.order.sketches import Sketches
+from ray_grab.order.steps import Batching, Plan
+from ray_grab.order.window import Window
+from ray_grab.train.background import Spreader
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with private_home(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "15")
+        cluster = Cluster()
+        node = {"num_cpus": 2, "object_store_memory": 400_000_000, "resources": {"seat": 1}, "node_ip_address": "127.0.0.1"}
+        config = {**SYSTEM_CONFIG, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+        cluster.add_node(**node, include_dashboard=False, _system_config=config)
+        for _ in range(2):
+            cluster.add_node(**node)
+        ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
+        yield cluster
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def node_ids():
+    return [node["NodeID"] for node in ray.nodes()]
+
+
+def test_no_node_pulls_the_whole_dataset(cluster, actors):
+    def widen(batch):
+        return {"id": batch["id"], "wide": np.repeat(batch["id"][:, None], 256, axis=1)}
+
+    @ray.remote(num_cpus=0)
+    def consume(shard):
+        steps = []
+        for batch in shard.iter_batches(batch_size=100):
+            assert (batch["wide"] == batch["id"][:, None]).all()
+            steps.append(batch["id"].tolist())
+        return steps
+
+    dataset = ray.data.range(30_000, override_num_blocks=24).map_batches(widen)
+    shards = shards_of(dataset, 3, nodes=node_ids(), balance="random")
+    places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in node_ids()]
+    steps = ray.get([consume.options(scheduling_strategy=p).remote(s) for p, s in zip(places, shards, strict=True)])
+    assert sorted(flat(global_batches(steps))) == list(range(30_000))
+    blocks = flat(ray.get(store.refs.remote()).values() for store in shards[0]._spec.feed.reader.stores)
+    held = dict.fromkeys(node_ids(), 0)
+    for location in ray.experimental.get_object_locations(blocks).values():
+        for node in location["node_ids"]:
+            held[node] += location["object_size"]
+    assert all(0.2 < size / (30_000 * 257 * 8) < 0.5 for size in held.values())
+
+
+def test_ordering_fans_out_and_gives_the_same_order(cluster):
+    sketches = Sketches.encode(np.random.default_rng(0).standard_normal((200_000, 1024), dtype=np.float32))
+    planner, spreader = Planner(len(sketches), TreeBalance(), 0), Spreader()
+    here, spread = (
+        Plan.join(list(mapper(Window.plan, planner.windows(1, Batching(1, 1), sketches, None)[1])))
+        for mapper in (map, spreader.map)
+    )
+    assert spreader.tasks > 1 and (here.rows == spread.rows).all()
+
+
+def test_an_elastic_run_survives_the_loss_of_a_node(cluster, tmp_path):
+    def remove_a_node():
+        if eventually((tmp_path / "fault-36").exists, 200):
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+
+    threading.Thread(target=remove_a_node, daemon=True).start()
+    scaling = {"resources_per_worker": {"CPU": 1, "seat": 1}, "elastic_resize_monitor_interval_s": 5}
+    result = faults.fit(tmp_path, {36: "node"}, workers=(2, 3), scaling=scaling)
+    assert [ranks for _, ranks, _ in result["log"]] == [3] * 33 + [2] * 45
+    assert eventually(lambda: not our_actors())
