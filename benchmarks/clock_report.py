@@ -44,7 +44,9 @@ def verdict(means: pd.DataFrame) -> dict[str, float]:
 def plot(runs: pd.DataFrame, file: Path) -> None:
     groups = runs.groupby("task", sort=False)
     figure = Figure(figsize=(9, 2.8 * len(groups)), layout="constrained")
-    for (by_epochs, by_seconds), (task, group) in zip(figure.subplots(len(groups), 2, squeeze=False), groups, strict=True):
+    for (by_epochs, by_seconds), (task, group) in zip(
+        figure.subplots(len(groups), 2, squeeze=False), groups, strict=True
+    ):
         for (contender, epochs), same in group.groupby(["contender", "epochs"], sort=False):
             seconds, losses = np.mean(same.curve.tolist(), axis=0).T
             style = {"color": COLOURS[contender], "linestyle": "-" if epochs == group.epochs.max() else "--"}
@@ -79,6 +81,7 @@ def report(folder: Path) -> None:
     )
     publish(verdicts, folder / "clock.csv")
     for batch, group in verdicts.groupby("batch"):
-        print(f"Global batch {batch}: {np.exp(np.log(group.against_stock).mean()):.2f} of stock Ray's time (geometric mean)")
+        mean = np.exp(np.log(group.against_stock).mean())
+        print(f"Global batch {batch}: {mean:.2f} of stock Ray's time (geometric mean)")
         plot(runs[runs.batch == batch], folder / f"clock-{batch}.png")
     plot_headline(verdicts, folder / "clock.png")

@@ -44,7 +44,9 @@ SHAPES = {tensors: 200_000, columns: 2_000_000, text: 200_000, ragged: 200_000, 
 
 
 def lazy(shape: Callable[[np.ndarray], Columns], rows: int, blocks: int = 8) -> ray.data.Dataset:
-    return ray.data.range(rows, override_num_blocks=blocks).map_batches(lambda batch: shape(batch["id"]), batch_size=None)
+    return ray.data.range(rows, override_num_blocks=blocks).map_batches(
+        lambda batch: shape(batch["id"]), batch_size=None
+    )
 
 
 def epoch_seconds(shard: Any, as_torch: bool, touch: bool = False, sketch: bool = False) -> float:
@@ -76,7 +78,9 @@ def throughput() -> list[dict[str, Any]]:
     with local_ray(log_to_driver=False):
         for shape, rows in SHAPES.items():
             dataset = lazy(shape, rows).materialize()
-            results += fit(partial(loop, shape, rows), {"stock": (dataset, None), "ours": (dataset, {"balance": "random"})})
+            results += fit(
+                partial(loop, shape, rows), {"stock": (dataset, None), "ours": (dataset, {"balance": "random"})}
+            )
     return results
 
 
@@ -94,7 +98,11 @@ def scaling() -> list[dict[str, Any]]:
         before = our_memory()
         shard = ray.train.get_dataset_shard("ours")
         times = [epoch_seconds(shard, True, sketch=True) for _ in range(3)]
-        return {"rows": rows, "us_per_row": min(times[1:]) / rows * 1e6, "bytes_per_row": (our_memory() - before) / rows}
+        return {
+            "rows": rows,
+            "us_per_row": min(times[1:]) / rows * 1e6,
+            "bytes_per_row": (our_memory() - before) / rows,
+        }
 
     results = []
     for rows in (1_000_000, 10_000_000):

@@ -21,7 +21,12 @@ from .trainer import WORKERS, fit
 
 TASK, BATCH, SEEDS = TASKS["sst2"], 64, 5
 GROUPED = {"cost": lambda batch: [len(ids) for ids in batch["x"]], "group_size": 3456}
-SETTINGS = {"random": {"balance": "random"}, "tree": {}, "random, grouped": {"balance": "random", **GROUPED}, "tree, grouped": GROUPED}
+SETTINGS = {
+    "random": {"balance": "random"},
+    "tree": {},
+    "random, grouped": {"balance": "random", **GROUPED},
+    "tree, grouped": GROUPED,
+}
 
 
 def run(columns: dict[str, np.ndarray], name: str, seed: int) -> dict[str, Any]:

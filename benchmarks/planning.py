@@ -40,7 +40,7 @@ def best(function: Callable[[], object]) -> float:
 
 def tree(_: Path) -> Figures:
     figures = {}
-    for rows, dim in [(MILLION, 128), (MILLION, 256), (10 * MILLION, 128)]:
+    for rows, dim in [(MILLION, 128), (MILLION, 256), (MILLION // 4, 512), (10 * MILLION, 128)]:
         leader = leader_of(rows, dim)
         took = best(lambda leader=leader: plan_of(leader, Batching(2, 32)))
         figures[f"tree, {rows:,} rows of {dim}: million rows/s"] = rows / took / MILLION
@@ -80,7 +80,9 @@ def warm_start(_: Path) -> Figures:
     figures = {}
     for rows in (MILLION, 10 * MILLION):
         saved = snapshots.take(leader_of(rows, 256), None, [])
-        old, new = (ids.encode(pa.chunked_array([RNG.permutation(rows) * 7 + shift]), "id") for shift in (0, rows // 10 * 7))
+        old, new = (
+            ids.encode(pa.chunked_array([RNG.permutation(rows) * 7 + shift]), "id") for shift in (0, rows // 10 * 7)
+        )
         leader = Leader(Planner(rows, TreeBalance(), 0))
         took = best(lambda l=leader, s=saved, n=new, o=old: snapshots.carry_over(l, s, *ids.match(n, o)))  # noqa: E741
         figures[f"warm start, {rows:,} shuffled ids: s"] = took

@@ -41,7 +41,13 @@ def loop(file: Path) -> dict[str, float]:
 
     save_s, load_s = seconds(save), seconds(lambda: shard.load_state_dict(torch.load(file, weights_only=True)))
     shares = {"save_share": save_s / epoch_s, "load_share": load_s / epoch_s}
-    return {"epoch_s": epoch_s, "save_s": save_s, "load_s": load_s, **shares, "bytes_per_row": file.stat().st_size / ROWS}
+    return {
+        "epoch_s": epoch_s,
+        "save_s": save_s,
+        "load_s": load_s,
+        **shares,
+        "bytes_per_row": file.stat().st_size / ROWS,
+    }
 
 
 if __name__ == "__main__":

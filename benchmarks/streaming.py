@@ -73,7 +73,9 @@ def speed(_: Path) -> list[dict[str, Any]]:
             with local_ray(log_to_driver=False, object_store_memory=STORE_BYTES), PeakUse() as use:
                 dataset = ray.data.read_parquet(folder)
                 entry = (dataset, STREAMING) if name == "ours" else (dataset.random_shuffle(), None)
-                results.append({**fit(partial(loop, name, epochs), {name: entry}), "peak_share": use.peak / STORE_BYTES})
+                results.append(
+                    {**fit(partial(loop, name, epochs), {name: entry}), "peak_share": use.peak / STORE_BYTES}
+                )
     return results
 
 
@@ -82,7 +84,7 @@ def gain(folder: Path) -> list[dict[str, Any]]:
     task = TASKS["housing"]
     columns = task.load(folder)[0]
     columns = {key: values[np.argsort(columns["y"][:, 0])] for key, values in columns.items()}
-    window = {"max_object_store_memory_fraction": 2e6 / STORE_BYTES}
+    window = {"max_object_store_memory_fraction": 3e6 / STORE_BYTES}
     settings = {"random": {"balance": "random"}, "in memory": {}, "streaming": window}
     runs = {
         Run("random" if name == "random" else "tree", 3 * seed + index, task.epochs, task.step_size): (name, seed)

@@ -135,7 +135,7 @@ _ADAM = partial(torch.optim.Adam, fused=True)
 
 TASKS = {
     "housing": Task(housing, partial(mlp, 13, 128, 128, 1), nn.functional.mse_loss, _ADAM, 0.006, 20),
-    "logistic": Task(fashion_mnist, partial(mlp, 784, 10), _cross_entropy, _SGD, 0.01, 5),
+    "logistic": Task(fashion_mnist, partial(mlp, 784, 10), _cross_entropy, _SGD, 0.0338, 5),
     "mlp": Task(fashion_mnist, partial(mlp, 784, 256, 128, 10), _cross_entropy, _SGD, 0.04, 12),
     "lenet": Task(fashion_mnist, lenet, _cross_entropy, _SGD, 0.06, 6),
     "sst2": Task(sst2, partial(SentenceClassifier, WORDS), _cross_entropy, _ADAM, 0.045, 5, pad),

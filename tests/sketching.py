@@ -18,7 +18,7 @@ class Rig:
         self.sketches, self.position, self.learned = {}, 0, learned or {}
         self.member = Member(0, True, self.receive)
         self.member.watch(Watcher(model, **options))
-        self.member.begin(Briefing(0, 0, True, 1, None, self.learned, keeps_pace, {}, 0))
+        self.member.begin(Briefing(0, 0, True, 1, None, 256, self.learned, keeps_pace, {}, 0))
 
     def receive(self, parts):
         for positions, vectors in parts:

@@ -17,7 +17,11 @@ if __name__ == "__main__":
     steps = rng.choice(np.arange(1, 7 * 26), 20, replace=False).tolist()
     plan = dict(zip(steps, rng.choice(["worker", "coordinator", "store", "error"], 20).tolist(), strict=True))
     options = {"epochs": 8, "max_object_store_memory_fraction": 0.3}
-    with local_ray(log_to_driver=False), tempfile.TemporaryDirectory() as plain, tempfile.TemporaryDirectory() as faulty:
+    with (
+        local_ray(log_to_driver=False),
+        tempfile.TemporaryDirectory() as plain,
+        tempfile.TemporaryDirectory() as faulty,
+    ):
         expected, result = faults.fit(plain, {}, **options), faults.fit(faulty, plan, **options)
     assert (result["log"], result["weights"]) == (expected["log"], expected["weights"])
     print(f"Survived {len(plan)} faults with the same rows and weights: {dict(sorted(plan.items()))}")

@@ -24,7 +24,12 @@ def cluster():
     with private_home(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "15")
         cluster = Cluster()
-        node = {"num_cpus": 2, "object_store_memory": 400_000_000, "resources": {"seat": 1}, "node_ip_address": "127.0.0.1"}
+        node = {
+            "num_cpus": 2,
+            "object_store_memory": 400_000_000,
+            "resources": {"seat": 1},
+            "node_ip_address": "127.0.0.1",
+        }
         config = {**SYSTEM_CONFIG, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
         cluster.add_node(**node, include_dashboard=False, _system_config=config)
         for _ in range(2):

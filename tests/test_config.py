@@ -41,4 +41,7 @@ def test_bad_mixes_are_refused(options):
 
 def test_the_plain_names_import_no_ray():
     names = sorted(set(ray_grab.__all__) - {"GraBDataConfig", "OrderedShard"})
-    subprocess.run([sys.executable, "-c", f"import sys; from ray_grab import {', '.join(names)}; assert 'ray' not in sys.modules"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; from ray_grab import {', '.join(names)}; assert 'ray' not in sys.modules"],
+        check=True,
+    )

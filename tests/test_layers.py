@@ -99,7 +99,9 @@ def test_tied_weights_and_a_module_called_twice_are_summed():
 
 
 def test_lora_trains_and_sketches_only_its_adapters():
-    model = Net(lambda m, x: m.base(x) + m.up(m.down(x)), base=nn.Linear(9, 9), down=nn.Linear(9, 2), up=nn.Linear(2, 9))
+    model = Net(
+        lambda m, x: m.base(x) + m.up(m.down(x)), base=nn.Linear(9, 9), down=nn.Linear(9, 2), up=nn.Linear(2, 9)
+    )
     model.base.requires_grad_(False)
     check(model, [model.down, model.up], torch.randn(11, 9))
 
@@ -142,7 +144,9 @@ def zero_for(*skipped):
 @pytest.mark.parametrize("length", [4, 6])
 def test_positions_shared_by_all_rows_are_never_taken_for_rows(length):
     model = Net(
-        lambda m, x: m.words(x) + m.places(torch.arange(x.shape[1])), words=nn.Embedding(50, 6), places=nn.Embedding(9, 6)
+        lambda m, x: m.words(x) + m.places(torch.arange(x.shape[1])),
+        words=nn.Embedding(50, 6),
+        places=nn.Embedding(9, 6),
     )
     check(model, [model.words, model.places], torch.randint(0, 50, (12, length)), read=zero_for(model.places))
 
@@ -178,7 +182,7 @@ def test_register_layer_adds_a_rule():
             return x.exp() @ self.weight.T
 
     model = Product()
-    with pytest.raises(ValueError, match="no trainable layer.*register_layer"):
+    with pytest.raises(ValueError, match=r"no trainable layer.*register_layer"):
         Rig(model)
     register_layer(Product)(lambda layer, inputs, grad: Factors(grad, inputs[0].exp()))
     check(model, [model], torch.randn(11, 5))
@@ -187,7 +191,7 @@ def test_register_layer_adds_a_rule():
 def test_bad_options_are_refused():
     model = nn.Sequential(nn.Linear(2, 2))
     for options in ({"layers": ["head"]}, {"dim": 0}, {"dim": 10**6}, {"every": 0}, {"reduction": "none"}):
-        with pytest.raises(ValueError, match="head|dim|every|reduction"):
+        with pytest.raises(ValueError, match=r"head|dim|every|reduction"):
             Rig(model, **options)
     with pytest.raises(TypeError, match="dims"):
         Rig(model, dims=3)

@@ -1,6 +1,6 @@
+import io
 import os
 import socket
-import io
 import subprocess
 import sys
 from pathlib import Path
@@ -24,7 +24,9 @@ def data(rows=ROWS):
 
 def sampler_for(model=None, **options):
     torch.manual_seed(0)
-    return OrderedSampler(data(), **{"batch_size": 16, "model": model or mlp(5, 12, 2), "lossfunc": nn.MSELoss(), **options})
+    return OrderedSampler(
+        data(), **{"batch_size": 16, "model": model or mlp(5, 12, 2), "lossfunc": nn.MSELoss(), **options}
+    )
 
 
 def one_pass(sampler, loader=None, after_step=None, step_size=0.02):
@@ -146,4 +148,6 @@ def test_two_ranks_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([*launcher, f"--master-port={port}", Path(__file__).with_name("two_ranks.py")], check=True, env=environment)
+    subprocess.run(
+        [*launcher, f"--master-port={port}", Path(__file__).with_name("two_ranks.py")], check=True, env=environment
+    )

@@ -132,7 +132,11 @@ def test_unimax_weights_match_the_published_table():
 
 
 def test_bad_arguments_are_refused():
-    for options, message in [({"rank": 4}, "rank"), ({"random_level": 2}, "random_level"), ({"group_size": 0}, "group_size")]:
+    for options, message in [
+        ({"rank": 4}, "rank"),
+        ({"random_level": 2}, "random_level"),
+        ({"group_size": 0}, "group_size"),
+    ]:
         with pytest.raises(ValueError, match=message):
             balanced(**{"world": 4, "rank": 0, **options})
     with pytest.raises(ValueError, match="complexity_fn is negative, null or not finite at index 1"):

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from ..order.planner import Planner
-from ..order.sketches import MISSING, Sketches
+from ..order.sketches import MISSING, Sketches, default_dim
 from ..order.steps import Batching, Plan
 from ..order.window import Window, view
 from ..sketch import bases
@@ -18,7 +18,7 @@ from .schedule import Schedule
 
 Mapper = Callable[[Callable[[Window], Plan], Iterable[Window]], Iterator[Plan]]
 
-SAMPLED_STEPS, SAMPLED_ROWS = 16, 1024  # the least that bases are learned from
+SAMPLED_STEPS, SAMPLED_ROWS = 16, 2048  # the least that bases are learned from
 RUN_STEPS = 16
 NO_METRICS = {
     "batch_noise": math.nan,
@@ -88,6 +88,7 @@ class Leader:
             fresh=fresh,
             sample_every=sample_every if learning else 0,
             dim=None if self.table is None else self.table.dim,
+            default_dim=default_dim(self.planner.count),
             bases=self.bases,
             keeps_pace=saved[0].keeps_pace if saved else progress.keeps_pace,
             moments=bases.add([report.moments for report in saved]),

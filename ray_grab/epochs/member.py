@@ -31,9 +31,7 @@ def encode(parts: Vectors) -> tuple[np.ndarray, Sketches]:
 class Member:
     """`send` gets the sketches in bulk."""
 
-    def __init__(
-        self, seed: int, wanted: bool, send: Callable[[Vectors], None], counted: bool = False
-    ) -> None:
+    def __init__(self, seed: int, wanted: bool, send: Callable[[Vectors], None], counted: bool = False) -> None:
         self._seed, self._wanted, self._send, self._counted = seed, wanted, send, counted
         self.watcher: Watcher | None = None
         self.briefing: Briefing | None = None
@@ -68,12 +66,12 @@ class Member:
 
     def _start_watcher(self, briefing: Briefing) -> None:
         assert self.watcher is not None
+        dim = self.watcher.dim or briefing.dim or briefing.default_dim
         if self.watching:
-            self._check_dim(self.watcher.dim)
+            self._check_dim(dim)
         every = briefing.sample_every
         sampled = range(-briefing.step % every, 2**62, every) if every else range(0)
-        shape = self.watcher.slots, self.watcher.dim
-        sketcher = Sketcher(briefing.bases, self._seed, *shape, briefing.moments, briefing.fill)
+        sketcher = Sketcher(briefing.bases, self._seed, self.watcher.slots, dim, briefing.moments, briefing.fill)
         self.watcher.start(self.ledger, sketcher, briefing.fresh, sampled)
 
     def begin(self, briefing: Briefing) -> None:
@@ -169,7 +167,7 @@ class Member:
             trusted=ledger.trusted,
             keeps_pace=ledger.keeps_pace,
             fill=watcher.sketcher.fill if watcher else 0,
-            interval=watcher and watcher.interval(),
+            interval=watcher.interval() if watcher else None,
             moments=watcher.sketcher.moments() if watcher else self.briefing.moments,
         )
 

@@ -17,7 +17,8 @@ class Briefing:
     step: int  # at which the pass begins
     fresh: bool  # whether sketches are due
     sample_every: int  # steps between samples for the bases; 0 for none
-    dim: int | None
+    dim: int | None  # of the sketches so far
+    default_dim: int
     bases: Arrays
     keeps_pace: bool
     moments: Arrays  # these two are from the checkpoint, if the pass resumes one

@@ -1,5 +1,7 @@
 """Dealing a step's rows to the ranks so that their work is equal."""
 
+import itertools
+
 import numpy as np
 
 from .kernels import compiled
@@ -28,10 +30,7 @@ def _assign(costs: np.ndarray, cuts: np.ndarray, room: np.ndarray, turns: np.nda
     for step in range(len(cuts) - 1):
         load[:] = 0
         for i in range(cuts[step], cuts[step + 1]):
-            if i - cuts[step] < ranks:
-                rank = (i - cuts[step] + turns[step]) % ranks
-            else:
-                rank = np.argmin(load)
+            rank = (i - cuts[step] + turns[step]) % ranks if i - cuts[step] < ranks else np.argmin(load)
             room[step, rank] -= 1
             load[rank] = load[rank] + costs[i] if room[step, rank] else np.inf
             slots[i] = step * ranks + rank
@@ -54,8 +53,9 @@ def _fill(costs: np.ndarray, ranks: int, budget: float) -> np.ndarray:
 
 def budget_cuts(costs: np.ndarray, edges: np.ndarray, batching: Batching) -> np.ndarray:
     """Steps within the budget, none of which crosses one of `edges`."""
+    assert batching.max_cost is not None
     cuts = [np.zeros(1, np.int64)]
-    for start, stop in zip(edges[:-1], edges[1:], strict=True):
+    for start, stop in itertools.pairwise(edges):
         filled = _fill(costs[start:stop], batching.ranks, batching.max_cost)
         cuts.append(start + fill_tail(filled, batching.ranks)[1:])
     return np.concatenate(cuts)

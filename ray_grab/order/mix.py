@@ -77,7 +77,7 @@ class Mixer:
                 f"The mix's budget was spread over {self.mix.epochs} epoch(s), and this is pass {epoch + 1}. "
                 "Set UniMax(epochs=...) to the number of passes that the loop makes."
             )
-        streams = [self._stretches(source, epoch) for source in np.flatnonzero(self._totals)]
+        streams = [self._stretches(source, epoch) for source in np.flatnonzero(self._totals).tolist()]
         rows = np.concatenate([stretch for stream in streams for stretch in stream])
         restarts = np.zeros(len(rows), bool)
         queues, start = [], 0

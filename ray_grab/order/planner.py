@@ -1,5 +1,6 @@
 """An epoch's plan as a function of seed, settings and sketches."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -128,7 +129,7 @@ class Planner:
         # No row may cross the step in which a source starts over, or it could repeat too early.
         at = np.minimum(np.searchsorted(cuts, restarts, side="right"), len(cuts) - 1)
         phases = np.unique(np.concatenate([[0, len(cuts) - 1], at - 1, at]))
-        for low, high in zip(phases[:-1], phases[1:], strict=True):
+        for low, high in itertools.pairwise(phases):
             phase, phase_cuts = rows[cuts[low] : cuts[high]], cuts[low : high + 1] - cuts[low]
             steps = every(window_steps, high - low)
             edges = phase_cuts[steps]

@@ -77,7 +77,7 @@ class TreeBalance(Rule):
 
         roots = np.array([0, len(cuts) - 1]) if roots is None else roots
         rows = self._queue(vectors, rows, cuts[roots], strata, rng)
-        kernels.split(*vectors.table, vectors.means, rows, cuts, roots, rng.integers(2**63))
+        kernels.split(*vectors.table, vectors.means, rows, cuts, roots, int(rng.integers(2**63)))
         # Left sorted by norm, a batch would give all its hard rows to rank 0.
         kernels.shuffle_runs(rows, cuts, rng.random(len(rows)))
         return rows
@@ -99,7 +99,7 @@ class TreeBalance(Rule):
                 return
             middle = (low + high) // 2
             halves, root = cuts[[low, middle, high]], np.array([0, 2])
-            kernels.split(*vectors.table, vectors.means, rows, halves, root, rng.integers(2**63))
+            kernels.split(*vectors.table, vectors.means, rows, halves, root, int(rng.integers(2**63)))
             yield from parts(low, middle)
             yield from parts(middle, high)
 

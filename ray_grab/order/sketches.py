@@ -9,6 +9,11 @@ MAX_DIM = 65_536
 _CACHED_VALUES = 2**16
 
 
+def default_dim(rows: int) -> int:
+    """Longer sketches balance better, and cost a byte for each coordinate of each row."""
+    return 512 if rows <= 250_000 else 256 if rows <= 20_000_000 else 128
+
+
 @dataclass
 class Sketches:
     """Row i's sketch is `codes[i] * scale[i]`.

@@ -42,9 +42,7 @@ class Group:
             # A group of its own, so that these calls cannot be mistaken for the model's.
             self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_s))
 
-    def ask(
-        self, what: str, value: Any, answer: Callable[[list[Any]], list[Any]], limit_s: float | None = None
-    ) -> Any:
+    def ask(self, what: str, value: Any, answer: Callable[[list[Any]], list[Any]], limit_s: float | None = None) -> Any:
         """Rank 0 turns all ranks' values into one answer for each. Its error is raised on all."""
         if self.size == 1:
             return answer([value])[0]

@@ -138,7 +138,9 @@ class LoadBalancingDistributedBatchSampler(ResumableSampler[list[int]]):
         return self._batches(sequence, epoch)[self.rank]
 
     def unseen(self, sequence: np.ndarray, epoch: int, done: int) -> np.ndarray:
-        return _without(sequence, [row for rank in self._batches(sequence, epoch) for batch in rank[:done] for row in batch])
+        return _without(
+            sequence, [row for rank in self._batches(sequence, epoch) for batch in rank[:done] for row in batch]
+        )
 
     def _batches(self, sequence: np.ndarray, epoch: int) -> list[list[list[int]]]:
         shards = sequence.reshape(-1, self.world_size).T.tolist()

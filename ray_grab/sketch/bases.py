@@ -59,7 +59,7 @@ def learn(bases: Arrays, moments: Arrays, seed: int, dim: int) -> Arrays:
     for slot in sorted({int(key.partition(".")[0]) for key in moments}):
         spectra = []
         for side in SIDES:
-            moment = moments[f"{slot}.{side}"].astype(np.float64) / max(moments[f"{slot}.rows"], 1)
+            moment = moments[f"{slot}.{side}"].astype(np.float64) / max(float(moments[f"{slot}.rows"]), 1)
             vectors, values = _eigenpairs(moment, basis(bases, seed, slot, side, len(moment)))
             learned[f"{slot}.{side}"] = vectors
             spectra.append(values)

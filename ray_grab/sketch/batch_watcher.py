@@ -29,14 +29,15 @@ class BatchWatcher(Watcher):
 
     @torch.no_grad()
     def _on_gradient(self, index: int, grad: Tensor) -> None:
-        forward = self._forwards and self._forwards.current
+        forward = self._forwards.current if self._forwards else None
         if forward is None or grad.is_sparse or not self._open(forward, grad) or not self._fresh:
             return
+        dim = self.sketcher.dim
         values = grad.flatten()[:: -(-grad.numel() // _MAX_VALUES)]
-        start = index * 37 % self.dim
-        values = nn.functional.pad(values.float(), (start, -(start + len(values)) % self.dim))
+        start = index * 37 % dim
+        values = nn.functional.pad(values.float(), (start, -(start + len(values)) % dim))
         if index not in self._signs:
             signs = np.random.default_rng(index).choice(np.array([-1, 1], np.float32), len(values))
             self._signs[index] = torch.from_numpy(signs).to(grad.device, non_blocking=True)
-        folded = (values * self._signs[index]).view(-1, self.dim).sum(0) / forward.claim.rows
+        folded = (values * self._signs[index]).view(-1, dim).sum(0) / forward.claim.rows
         forward.projected = [(slice(None), sum((part for _, part in forward.projected), folded))]

@@ -31,7 +31,9 @@ def _backward(key: int, ticket: Tensor, inputs: list[Tensor | None], grad: Tenso
     return grad.new_ones(())
 
 
-_forward.register_fake(lambda key, inputs, output: (torch.empty((), dtype=torch.int64, device="cpu"), output.new_empty(())))
+_forward.register_fake(
+    lambda key, inputs, output: (torch.empty((), dtype=torch.int64, device="cpu"), output.new_empty(()))
+)
 _backward.register_fake(lambda key, ticket, inputs, grad: grad.new_empty(()))
 
 

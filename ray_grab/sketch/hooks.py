@@ -92,7 +92,7 @@ class LayerHook(_Hook):
     def ticket(self, inputs: list[Tensor]) -> int:
         """A number that compiled code carries from the forward pass to the backward pass."""
         forwards = self._receiver.following()
-        forward = forwards and forwards.enter(self._choice.layer, tuple(inputs))
+        forward = forwards.enter(self._choice.layer, tuple(inputs)) if forwards else None
         if forward is None:
             return -1
         ticket = next(origin.serials)

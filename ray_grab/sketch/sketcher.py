@@ -24,7 +24,7 @@ class Sketcher:
 
     def __init__(self, bases: Arrays, seed: int, slots: int, dim: int, moments: Arrays, fill: int) -> None:
         self._settings = bases, seed
-        self._slots, self._dim = slots, dim
+        self._slots, self.dim = slots, dim
         self._projections: dict[int, Projection] = {}
         self._moments = {key: torch.from_numpy(array.copy()) for key, array in moments.items()}
         self._tiles: list[tuple[int, torch.device, list[Forward]]] = []  # each from its first free place
@@ -45,7 +45,7 @@ class Sketcher:
     def _projection(self, slot: int, factors: Factors, device: torch.device) -> Projection | None:
         lengths = factors.left.shape[-1], factors.right.shape[-1]
         if slot not in self._projections:
-            self._projections[slot] = Projection(*self._settings, slot, self._slots, self._dim, lengths, device)
+            self._projections[slot] = Projection(*self._settings, slot, self._slots, self.dim, lengths, device)
         return self._projections[slot] if self._projections[slot].lengths == lengths else None
 
     def add(self, forward: Forward, slot: int, factors: Factors, device: torch.device) -> None:
@@ -80,12 +80,11 @@ class Sketcher:
 
     def moments(self) -> Arrays:
         return {key: moment.cpu().numpy() for key, moment in self._moments.items()}
-        self._tiles: list[tuple[int, torch.device, list[Forward]]] = []  # each from its first free place
-        self.fill = fill
 
     def drain(self) -> tuple[list[Claim], Tensor | None]:
         """The forward passes that have been sketched since the last call, and their rows' sketches."""
-        claims, sketches = [], []
+        claims: list[Claim] = []
+        sketches: list[Tensor] = []
         for start, device, forwards in self._tiles:
             with _plain(device):
                 tile = self._finish(start, device, forwards)
@@ -102,7 +101,7 @@ class Sketcher:
         sizes = [forward.claim.rows for forward in forwards]
         stop = start + sum(sizes)
         padding = max(TILE_ROWS - stop, 0)
-        tile = torch.zeros(stop + padding, self._dim, dtype=torch.float32, device=device)
+        tile = torch.zeros(stop + padding, self.dim, dtype=torch.float32, device=device)
         for key in sorted({key for forward in forwards for key in forward.waiting}):
             projection = self._projections[key[0]]
             found = [None, *(forward.waiting.get(key) for forward in forwards), None]
@@ -115,7 +114,12 @@ class Sketcher:
             row += size
         scales = [forward.scale for forward in forwards]
         if any(isinstance(scale, Tensor) for scale in scales):
-            spread = torch.cat([(s if isinstance(s, Tensor) else tile.new_full((), s)).expand(n) for n, s in zip(sizes, scales, strict=True)])
+            spread = torch.cat(
+                [
+                    (s if isinstance(s, Tensor) else tile.new_full((), s)).expand(n)
+                    for n, s in zip(sizes, scales, strict=True)
+                ]
+            )
         else:
             spread = torch.from_numpy(np.repeat(np.array(scales, np.float32), sizes))
         return sketches.mul_(spread.to(device, non_blocking=True)[:, None])

@@ -23,7 +23,7 @@ class Watcher:
     Args:
         model: Plain, or wrapped by DDP, FSDP or `torch.compile`.
         layers: Modules or their names, or `"all"`. By default up to four weights, chosen by cost.
-        dim: Coordinates in a sketch, and bytes kept for each row.
+        dim: Coordinates in a sketch, and bytes kept for each row. By default 512, or less for many rows.
         every: Epochs from one set of fresh sketches to the next. By default 1 to 3, chosen by cost.
         reduction: Whether the loss is the `"mean"` or the `"sum"` over a batch's rows.
         batch_first: Whether activations have the batch on their first axis, where shapes cannot tell.
@@ -35,14 +35,14 @@ class Watcher:
         model: nn.Module,
         *,
         layers: Iterable[str | nn.Module] | str | None = None,
-        dim: int = 256,
+        dim: int | None = None,
         every: int | None = None,
         reduction: Literal["mean", "sum"] = "mean",
         batch_first: bool | None = None,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        self.dim = whole("dim", dim)
-        if self.dim > MAX_DIM:
+        self.dim = None if dim is None else whole("dim", dim)
+        if self.dim is not None and self.dim > MAX_DIM:
             raise ValueError(f"dim may be at most {MAX_DIM}, got {dim}.")
         self.attached = True
         self._every = None if every is None else whole("every", every)
@@ -128,4 +128,4 @@ class Watcher:
         """Epochs between fresh sketches, once a step has been seen."""
         if self._every is not None or self._measured is None:
             return self._every
-        return sketch_interval(self._model, self._work, self.dim, self._device.type == "cpu")
+        return sketch_interval(self._model, self._work, self.sketcher.dim, self._device.type == "cpu")

@@ -56,7 +56,9 @@ class Attendance:
             absent, now = self._absent(meeting.values), time.monotonic()
             gone = [rank for rank in absent if self._holders.get(rank) == set()]
             if gone and now - start > _GRACE_S:
-                raise RuntimeError(f"Rank(s) {gone} died or left the training loop, and did not {deed}. Every rank must.")
+                raise RuntimeError(
+                    f"Rank(s) {gone} died or left the training loop, and did not {deed}. Every rank must."
+                )
             if absent and now - start > limit_s:
                 remedy = " If it only needs longer, raise timeout_s." if limit_s == self.timeout_s else ""
                 raise TimeoutError(f"Rank(s) {absent} did not {deed} within {limit_s:g} s. Every rank must.{remedy}")

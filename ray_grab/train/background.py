@@ -45,7 +45,7 @@ def prefetch(items: Iterator[Result], depth: int) -> Generator[Result, None, Non
 
 
 @ray.remote(scheduling_strategy="SPREAD")
-def _run(function: Callable[[Job], Result], job: Job) -> Result:
+def _run(function: Any, job: Any) -> Any:
     return function(job)
 
 

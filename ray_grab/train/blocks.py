@@ -13,6 +13,8 @@ import pandas as pd
 import pyarrow as pa
 from ray.data.block import Block, BlockAccessor
 
+from ..order.steps import offsets
+
 _NARROW_BYTES = 32  # narrower columns share one record; wider ones would be copied twice that way
 _LONG_BYTES = 8192  # longer rows are copied one by one, straight to their place
 
@@ -31,6 +33,29 @@ def concat(blocks: list[Block]) -> Block:
     for block in blocks:
         builder.add_block(block)
     return builder.build()
+
+
+def take(block: Block, index: np.ndarray) -> Block:
+    """As Ray's. Arrow takes lists value by value, so those of numbers are copied list by list instead."""
+    if isinstance(block, pd.DataFrame):
+        return access(block).take(index)
+    lists = {i: _take_lists(column, index) for i, column in enumerate(block.columns) if _is_number_lists(column)}
+    rest = block.select([i for i in range(block.num_columns) if i not in lists])
+    others = iter(access(rest).take(index).columns if rest.num_columns else [])
+    columns = [lists[i] if i in lists else next(others) for i in range(block.num_columns)]
+    return pa.Table.from_arrays(columns, schema=block.schema)
+
+
+def _is_number_lists(column: pa.ChunkedArray) -> bool:
+    return pa.types.is_list(column.type) and pa.types.is_primitive(column.type.value_type) and not column.null_count
+
+
+def _take_lists(column: pa.ChunkedArray, index: np.ndarray) -> pa.Array:
+    lists = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    edges = lists.offsets.to_numpy()
+    sizes = edges[index + 1] - edges[index]
+    values = pa.ListViewArray.from_arrays(edges[index], sizes, lists.values).flatten()
+    return pa.ListArray.from_arrays(pa.array(offsets(sizes), pa.int32()), values, column.type)
 
 
 @dataclass(frozen=True)
@@ -96,7 +121,7 @@ class Rows:
         for group, record, values in zip(self.layout.groups, self.layout.records, self.records, strict=True):
             fields = values.view(record)
             for index, (name, _, _) in enumerate(group):
-                columns[name] = np.require(fields[f"f{index}"], requirements="CWA")
+                columns[name] = np.require(fields[f"f{index}"], requirements=["C", "W", "A"])
         return columns
 
     def to_block(self) -> Block:
@@ -108,7 +133,7 @@ class Rows:
         return pa.Table.from_arrays(columns, schema=schema)
 
     def take(self, index: np.ndarray) -> "Rows":
-        rest = None if self.rest is None else access(self.rest).take(index)
+        rest = None if self.rest is None else take(self.rest, index)
         return Rows(len(index), self.layout, [values.take(index) for values in self.records], rest)
 
 
@@ -135,5 +160,5 @@ def merge(parts: list[Part]) -> Rows:
                 out[place : place + 1] = source[row : row + 1]
     rest = None
     if first.rest is not None:
-        rest = access(concat([access(rows.rest).take(index) for rows, index, _ in parts])).take(inverse)
+        rest = take(concat([take(rows.rest, index) for rows, index, _ in parts]), inverse)
     return Rows(len(places), first.layout, records, rest)

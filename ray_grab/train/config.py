@@ -18,6 +18,7 @@ from ..order.checks import positive, whole
 from ..order.mix import Mixer, UniMax
 from ..order.planner import Planner
 from ..order.rules import Rule, resolve
+from ..order.sketches import default_dim
 from . import ids
 from .background import Spreader
 from .columns import Cost, Wanted
@@ -30,7 +31,7 @@ from .shard import OrderedShard, ShardSpec
 logger = logging.getLogger("ray.train.ray_grab")
 
 _CHUNK_BYTES = 8 * 2**20
-_PLAN_BYTES_PER_ROW = 320  # a sketch of the default size, and what goes with it
+_PLAN_BYTES_PER_ROW = 64  # besides the sketch
 _MAX_STREAM_ROWS = 2**20
 
 
@@ -98,7 +99,7 @@ class GraBDataConfig(DataConfig):
         self._ordered, self._rule, self._seed = list(datasets_to_order), resolve(balance), whole("seed", seed, 0)
         self._group_size = None if group_size is None else whole("group_size", group_size)
         self._fraction, self._mix, self._timeout_s = fraction, mix, positive("timeout_s", timeout_s)
-        self._wanted = Wanted(cost, mix and mix.column, mix and mix.size, id_column)
+        self._wanted = Wanted(cost, mix.column if mix else None, mix.size if mix else None, id_column)
         transform = per_epoch_preprocessor
         self._preprocess = None if transform is None else Preprocess.of(transform, self._seed)
 
@@ -139,7 +140,9 @@ class GraBDataConfig(DataConfig):
         nodes = sorted(set(worker_node_ids or [ray.get_runtime_context().get_node_id()]))
         for name in datasets.keys() - others.keys():
             # It starts while the dataset is read.
-            coordinator = Coordinator.options(scheduling_strategy="DEFAULT").remote(world_size, self._timeout_s)  # type: ignore[attr-defined]
+            coordinator = Coordinator.options(scheduling_strategy="DEFAULT").remote(
+                world_size, self._timeout_s, self._rule
+            )  # type: ignore[attr-defined]
             try:
                 spec = self._set_up(name, datasets[name], world_size, nodes, coordinator)
             except BaseException:
@@ -191,7 +194,7 @@ class GraBDataConfig(DataConfig):
         if self._mix is not None:
             mixer = Mixer(self._mix, wanted.sources(data.columns), wanted.amounts("size", data.columns), self._seed)
         if share is not None:
-            fitting = share / 2 / (data.size_bytes / data.count + _PLAN_BYTES_PER_ROW)
+            fitting = share / 2 / (data.size_bytes / data.count + default_dim(data.count) + _PLAN_BYTES_PER_ROW)
             # A power of two, so that a few bytes more or less of object store leave the order as it is.
             stream_rows = min(2 ** int(math.log2(max(fitting, 1))), _MAX_STREAM_ROWS)
         costs = wanted.amounts("cost", data.columns)

@@ -1,6 +1,7 @@
 """The actor that holds the leader. It sees sketches and row numbers, never row data."""
 
 import asyncio
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -18,8 +19,10 @@ from ..epochs.leader import Leader
 from ..epochs.messages import STATE_TIMEOUT_S, Briefing, Report, Snapshot
 from ..epochs.schedule import Schedule
 from ..order.planner import WINDOW_ROWS, Planner
+from ..order.rules import Rule
 from ..order.sketches import Sketches
 from ..order.steps import Batching, Plan, Shard
+from ..order.window import warm_up
 from . import disk
 from .attendance import Attendance, Meeting
 from .background import Spreader
@@ -49,11 +52,12 @@ class _Epoch:
         return await self.drafts[next(iter(self.joined.values()))].schedule
 
 
-@ray.remote(num_cpus=0, max_concurrency=100_000)
+@ray.remote(num_cpus=0, max_concurrency=100_000)  # type: ignore[call-overload]
 class Coordinator:
     """All work on the leader runs on one thread, in the order of the calls that caused it."""
 
-    def __init__(self, ranks: int, timeout_s: float) -> None:
+    def __init__(self, ranks: int, timeout_s: float, rule: Rule) -> None:
+        threading.Thread(target=warm_up, args=(rule,), daemon=True).start()
         self._attendance = Attendance(ranks, timeout_s)
         self._thread = ThreadPoolExecutor(1)
         self._spreader = Spreader()
@@ -178,7 +182,9 @@ class Coordinator:
             return [await self._attendance.meet("call state_dict() at this step", rank, report, together, limit_s)]
         if epoch.snapshot is None:
             if epoch.joined:
-                raise RuntimeError(f"Rank(s) {sorted(epoch.joined)} went on without calling state_dict(). Every rank must.")
+                raise RuntimeError(
+                    f"Rank(s) {sorted(epoch.joined)} went on without calling state_dict(). Every rank must."
+                )
             epoch.snapshot = self._run(take, None, [])
         taken = epoch.snapshot
         epoch.fetched[rank] += 1
@@ -208,4 +214,6 @@ class Coordinator:
             return self._epoch.number, counts
 
         deed = "call warm_start()" if warm else "call load_state_dict()"
-        return await self._attendance.meet(deed, rank, (checksum, snapshot), together, STATE_TIMEOUT_S if rank == 0 else None)
+        return await self._attendance.meet(
+            deed, rank, (checksum, snapshot), together, STATE_TIMEOUT_S if rank == 0 else None
+        )

@@ -54,7 +54,9 @@ def check_count(name: str, rows: int, workers: int) -> None:
         raise ValueError(f"Dataset {name!r} has over {MAX_ROWS:,} rows, the most that can be ordered. Train on parts.")
 
 
-def ingest(name: str, dataset: Dataset, ranks: int, nodes: list[str], wanted: Wanted, share: float | None, coordinator: Any) -> Ingested:
+def ingest(
+    name: str, dataset: Dataset, ranks: int, nodes: list[str], wanted: Wanted, share: float | None, coordinator: Any
+) -> Ingested:
     """Spread the rows over `nodes`. With a `share`, in bytes, of each object store, all go to disk."""
     stores = [
         RowStore.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(  # type: ignore[attr-defined]
@@ -69,7 +71,9 @@ def ingest(name: str, dataset: Dataset, ranks: int, nodes: list[str], wanted: Wa
         context.target_max_block_size = block_bytes
         limits = context.execution_options.resource_limits
         bound = min(limits.object_store_memory, share / 4)
-        context.execution_options.resource_limits = ExecutionResources.for_limits(limits.cpu, limits.gpu, bound, limits.memory)
+        context.execution_options.resource_limits = ExecutionResources.for_limits(
+            limits.cpu, limits.gpu, bound, limits.memory
+        )
 
     room = np.array(capacities(nodes)) * _IN_MEMORY_SHARE
     filled = np.zeros(len(nodes))

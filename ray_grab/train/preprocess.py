@@ -47,10 +47,7 @@ class Preprocess:
         return cls(transform, seed, takes_rng)
 
     def __call__(self, chunk: Chunk) -> list[tuple[int, int, dict[str, Any] | Block]]:
-        if isinstance(self.transform, Preprocessor):
-            batches = block_batches(chunk)
-        else:
-            batches = numpy_batches(chunk)
+        batches = block_batches(chunk) if isinstance(self.transform, Preprocessor) else numpy_batches(chunk)
         return [
             (position, rows, self._apply(batch, rows, chunk.epoch, position))
             for position, rows, batch in zip(chunk.positions, chunk.sizes, batches, strict=True)

@@ -31,7 +31,13 @@ from .tensors import Dtypes, torch_recipe
 logger = logging.getLogger("ray.train.ray_grab")
 
 DEFAULT_BATCH_SIZE = 256
-_FORMATS: dict[Any, Any] = {"default": "numpy", "numpy": "numpy", "pandas": "pandas", "pyarrow": "pyarrow", None: "block"}
+_FORMATS: dict[Any, Any] = {
+    "default": "numpy",
+    "numpy": "numpy",
+    "pandas": "pandas",
+    "pyarrow": "pyarrow",
+    None: "block",
+}
 
 
 @dataclass(frozen=True)
@@ -217,7 +223,9 @@ class OrderedShard(DataIterator):
         briefing, first = self._link.call("open", self._spec.rank, self._epoch, batching)
         member.begin(briefing)
         self._pass = current = _Pass(batching)
-        deliveries = self._spec.feed.deliveries(self._epoch, self._windows(briefing.epoch, current, first), recipe, depth)
+        deliveries = self._spec.feed.deliveries(
+            self._epoch, self._windows(briefing.epoch, current, first), recipe, depth
+        )
         try:
             with closing(deliveries):  # type: ignore[type-var]
                 for position, rows, batch in deliveries:

@@ -46,7 +46,7 @@ class Receipt:
     columns: dict[str, pa.ChunkedArray]
 
 
-@ray.remote(num_cpus=0, max_concurrency=16)
+@ray.remote(num_cpus=0, max_concurrency=16)  # type: ignore[call-overload]
 class RowStore:
     def __init__(self, wanted: Wanted, coordinator: Any) -> None:
         self._wanted = wanted

@@ -18,7 +18,15 @@ from ray_grab.order.steps import Batching, Plan
 
 @pytest.mark.parametrize(
     ("ranks", "balance", "fraction"),
-    [(1, "tree", None), (2, "tree", 1), (3, "tree", 0.3), (4, "tree", None), (2, "mean", None), (3, PairBalance(True), None), (2, "random", None)],
+    [
+        (1, "tree", None),
+        (2, "tree", 1),
+        (3, "tree", 0.3),
+        (4, "tree", None),
+        (2, "mean", None),
+        (3, PairBalance(True), None),
+        (2, "random", None),
+    ],
 )
 def test_ranks_get_exactly_the_planned_order_whatever_the_timing(ranks, balance, fraction):
     shards = shards_of(numbered(1003), ranks, fraction, balance=balance, seed=5)

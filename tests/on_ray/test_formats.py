@@ -21,7 +21,7 @@ def items():
         {
             "id": i,
             "flag": i % 2 == 0,
-            "text": None if i == 5 else f"=naïve, \"{i}\"\n",
+            "text": None if i == 5 else f'=naïve, "{i}"\n',
             "bytes": bytes([i, 255, 0]),
             "nullable": None if i == 20 else i,
             "ragged": list(range(i % 4)),
@@ -75,7 +75,9 @@ SOURCES = {
     "numpy": lambda _: ray.data.from_numpy(np.arange(COUNT * 3000.0).reshape(COUNT, -1)).zip(ray.data.range(COUNT)),
     "parquet": lambda folder: files(folder, "parquet", pd.DataFrame.to_parquet, ray.data.read_parquet),
     "csv": lambda folder: files(folder, "csv", lambda f, p: f.to_csv(p, index=False), ray.data.read_csv),
-    "json": lambda folder: files(folder, "json", lambda f, p: f.to_json(p, orient="records", lines=True), ray.data.read_json),
+    "json": lambda folder: files(
+        folder, "json", lambda f, p: f.to_json(p, orient="records", lines=True), ray.data.read_json
+    ),
     "images": images,
 }
 
@@ -101,7 +103,8 @@ def assert_same(ours, stock):
 
 
 @pytest.mark.parametrize(
-    ("source", "blocks_apart"), [*((name, False) for name in SOURCES), ("items", True), ("pandas", True), ("numpy", True)]
+    ("source", "blocks_apart"),
+    [*((name, False) for name in SOURCES), ("items", True), ("pandas", True), ("numpy", True)],
 )
 def test_same_as_stock(source, blocks_apart, tmp_path):
     dataset = SOURCES[source](tmp_path).materialize()

@@ -12,9 +12,7 @@ from ..factors import Factors
 from .registry import Inputs, has_bias, register_layer
 
 
-def _unbiased_output(
-    layer: nn.MultiheadAttention, args: Inputs, kwargs: dict[str, Any], output: Tensor
-) -> Inputs:
+def _unbiased_output(layer: nn.MultiheadAttention, args: Inputs, kwargs: dict[str, Any], output: Tensor) -> Inputs:
     bias = layer.out_proj.bias
     return (output.detach().clone() if bias is None else output.detach() - bias.detach(),)
 
