@@ -1,6 +1,8 @@
 """Trains on scikit-learn's digits with two workers, in random and in balanced order, and plots both losses."""
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from local_ray import local_ray
@@ -12,6 +14,7 @@ import torch
 from matplotlib.figure import Figure
 from ray.train import ScalingConfig
 from ray.train.torch import TorchTrainer
+from ray.util.queue import Empty, Queue
 from torch import nn
 
 from ray_grab import GraBDataConfig
@@ -35,7 +38,7 @@ def train_loop(config: dict) -> list[float]:
         with torch.no_grad():
             losses.append(nn.functional.cross_entropy(net(x), y).item())
         if ray.train.get_context().get_world_rank() == 0:
-            print(f"{config['balance']} order, epoch {epoch}: loss {losses[-1]:.4f}")
+            config["progress"].put(f"{config['balance']} order, epoch {epoch}: loss {losses[-1]:.4f}")
     return losses
 
 
@@ -46,16 +49,22 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     curves = {}
-    with local_ray():
+    with local_ray(log_to_driver=False), ThreadPoolExecutor(1) as pool:
+        progress = Queue(actor_options={"num_cpus": 0})
         for balance in ("random", "tree"):
+            print(f"Starting two workers for {balance} order...", flush=True)
             trainer = TorchTrainer(
                 train_loop,
-                train_loop_config={"epochs": args.epochs, "balance": balance},
+                train_loop_config={"epochs": args.epochs, "balance": balance, "progress": progress},
                 scaling_config=ScalingConfig(num_workers=2),
                 datasets={"train": digits.dataset()},
                 dataset_config=GraBDataConfig(balance=balance),
             )
-            curves[balance] = trainer.fit().return_value
+            run = pool.submit(trainer.fit)
+            while not (run.done() and progress.empty()):
+                with suppress(Empty):
+                    print(progress.get(timeout=0.5), flush=True)
+            curves[balance] = run.result().return_value
 
     print("\nepoch  random order  balanced order")
     for epoch, (random, tree) in enumerate(zip(*curves.values(), strict=True)):

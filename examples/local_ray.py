@@ -18,6 +18,7 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled:",
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
     HF_HUB_OFFLINE="1",
+    RES_OPTIONS="attempts:0",  # torch.distributed would ask the name server about the loopback address
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
 )
 
@@ -26,6 +27,8 @@ import ray.data
 
 # With more logical than real CPUs, Ray otherwise keeps stopping and starting its workers.
 SYSTEM_CONFIG = {"kill_idle_workers_interval_ms": 0}
+# One for the whole process, because Ray writes its access token there only once.
+_HOME = tempfile.TemporaryDirectory()
 
 
 @contextmanager
@@ -33,8 +36,8 @@ def private_home() -> Iterator[None]:
     """A home folder whose cluster config stops the metadata probe. Ray Train keeps its results there."""
     # Workers also get this process's import path, so that they find the modules beside a script.
     path = os.pathsep.join(sys.path)
-    with tempfile.TemporaryDirectory() as home, patch.dict(os.environ, HOME=home, PYTHONPATH=path):
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    with patch.dict(os.environ, HOME=_HOME.name, PYTHONPATH=path):
+        Path(_HOME.name, "ray_bootstrap_config.yaml").write_text("{}")
         yield
 
 
@@ -46,7 +49,7 @@ def local_ray(num_cpus: int = 4, **options: Any) -> Iterator[None]:
             num_cpus=num_cpus,
             include_dashboard=False,
             _node_ip_address="127.0.0.1",
-            _system_config=SYSTEM_CONFIG,
+            _system_config=dict(SYSTEM_CONFIG),
             **options,
         )
         ray.data.DataContext.get_current().enable_progress_bars = False

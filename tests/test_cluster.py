@@ -15,8 +15,6 @@ from ray_grab.order.planner import Planner
 from ray_grab.order.rules import TreeBalance
 from ray_grab.order.sketches import Sketches
 from ray_grab.order.steps import Batching, Plan
-from ray_grab.order.window import Window
-from ray_grab.train.background import Spreader
 
 
 @pytest.fixture(scope="module")
@@ -69,14 +67,17 @@ def test_no_node_pulls_the_whole_dataset(cluster, actors):
     assert all(0.2 < size / (30_000 * 257 * 8) < 0.5 for size in held.values())
 
 
-def test_ordering_fans_out_and_gives_the_same_order(cluster):
-    sketches = Sketches.encode(np.random.default_rng(0).standard_normal((200_000, 1024), dtype=np.float32))
-    planner, spreader = Planner(len(sketches), TreeBalance(), 0), Spreader()
-    here, spread = (
-        Plan.join(list(mapper(Window.plan, planner.windows(1, Batching(1, 1), sketches, None)[1])))
-        for mapper in (map, spreader.map)
-    )
-    assert spreader.tasks > 1 and (here.rows == spread.rows).all()
+def test_ordering_fans_out_when_it_keeps_the_workers_waiting(cluster, actors):
+    count, vectors = 200_000, np.random.default_rng(0).standard_normal((1009, 2048), dtype=np.float32)
+    (shard,) = shards_of(ray.data.range(count), 1)
+    for batch in shard.iter_batches(batch_size=256):
+        shard.report_sketches(vectors[batch["id"] % 1009])
+    for _ in range(2):
+        received = np.concatenate([batch["id"] for batch in shard.iter_batches(batch_size=256)])
+    assert shard.metrics()["ordering_tasks"] > 1
+    sketches = Sketches.encode(vectors).take(np.arange(count) % 1009)
+    windows = Planner(count, TreeBalance(), 0).windows(2, Batching(1, 256), sketches, None)[1]
+    assert (received == Plan.join([window.plan() for window in windows]).rows).all()
 
 
 def test_an_elastic_run_survives_the_loss_of_a_node(cluster, tmp_path):

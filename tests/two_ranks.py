@@ -1,6 +1,7 @@
 """Run by torchrun: one coordinated order, DDP and FSDP, and an absent rank."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -61,7 +62,8 @@ if __name__ == "__main__":
     if torch.cuda.device_count() >= dist.get_world_size():
         device = torch.device("cuda", dist.get_rank())
         torch.cuda.set_device(device)
-        check_wrapper(FullyShardedDataParallel, device)
+    for original in (False, True):
+        check_wrapper(partial(FullyShardedDataParallel, device_id=device, use_orig_params=original), device)
     check_wrapper(DistributedDataParallel, device)
     check_wrapper(shard_each_layer, device)
     if dist.get_world_size() == 2:

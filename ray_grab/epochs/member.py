@@ -90,7 +90,7 @@ class Member:
     def deliver(self, position: int, rows: int, batch: Any) -> None:
         if self.watcher is not None and not self._counted and self.watcher.sketcher.is_full(rows):
             self._drain()
-        self.ledger.deliver(position, rows, batch if self.watcher is not None else None)
+        self.ledger.deliver(position, rows, batch if self.watching else None)
 
     def advance(self) -> None:
         """The loop says that it is done with a batch."""
@@ -129,10 +129,8 @@ class Member:
         if sketches is not None:
             starts, sizes = np.array(self.ledger.settle(claims)), np.array([claim.rows for claim in claims])
             positions = np.where(np.repeat(starts, sizes) < 0, -1, spans(starts, sizes))
-            copy, copied = sketches.to("cpu", non_blocking=True), None
-            if sketches.device.type != "cpu":
-                copied = torch.Event(sketches.device)
-                copied.record(torch.accelerator.current_stream(sketches.device))
+            copy = sketches.to("cpu", non_blocking=sketches.is_cuda)
+            copied = torch.cuda.current_stream(sketches.device).record_event() if sketches.is_cuda else None
             self._copying.append((positions, copy, copied))
         while self._copying:
             positions, copy, copied = self._copying[0]

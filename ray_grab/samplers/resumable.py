@@ -69,7 +69,7 @@ class ResumableSampler(Sampler[Item], ABC):
         for current.given, item in enumerate(current.items[current.start :], 1):  # noqa: B020
             yield item
         if self._latest is current:
-            self.epoch = current.epoch + 1
+            self.epoch, self._coming = current.epoch + 1, None
 
     def state_dict(self, done: int | None = None) -> State:
         """The state after the items yielded so far.

@@ -17,8 +17,11 @@ _WORTH_A_TASK_S = 0.02
 _TASK_START_S = 60
 
 
-def prefetch(items: Iterator[Result], depth: int) -> Generator[Result, None, None]:
-    """Make up to `depth` items ahead on a thread, which stops when this generator is closed."""
+def prefetch(items: Iterator[Result], depth: int, timeout_s: float | None = None) -> Generator[Result, None, None]:
+    """Make up to `depth` items ahead on a thread, which stops when this generator is closed.
+
+    Raises `queue.Empty` if an item takes longer than `timeout_s`.
+    """
     made: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     permits, stopped = threading.Semaphore(depth), threading.Event()
 
@@ -32,7 +35,7 @@ def prefetch(items: Iterator[Result], depth: int) -> Generator[Result, None, Non
     threading.Thread(target=work, name="ray_grab prefetch", daemon=True).start()
     try:
         while True:
-            item, error = made.get()
+            item, error = made.get(timeout=timeout_s)
             if isinstance(error, StopIteration):
                 return
             if error is not None:

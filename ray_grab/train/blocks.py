@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from ray.data.block import Block, BlockAccessor
 
-from ..order.steps import offsets
+from ..order.steps import offsets, spans
 
 _NARROW_BYTES = 32  # narrower columns share one record; wider ones would be copied twice that way
 _LONG_BYTES = 8192  # longer rows are copied one by one, straight to their place
@@ -36,7 +36,7 @@ def concat(blocks: list[Block]) -> Block:
 
 
 def take(block: Block, index: np.ndarray) -> Block:
-    """As Ray's. Arrow takes lists value by value, so those of numbers are copied list by list instead."""
+    """As Ray's. NumPy is quicker than Arrow for lists of numbers, such as token ids."""
     if isinstance(block, pd.DataFrame):
         return access(block).take(index)
     lists = {i: _take_lists(column, index) for i, column in enumerate(block.columns) if _is_number_lists(column)}
@@ -47,15 +47,18 @@ def take(block: Block, index: np.ndarray) -> Block:
 
 
 def _is_number_lists(column: pa.ChunkedArray) -> bool:
-    return pa.types.is_list(column.type) and pa.types.is_primitive(column.type.value_type) and not column.null_count
+    if not pa.types.is_list(column.type) or column.null_count:
+        return False
+    numbers = pa.types.is_integer(column.type.value_type) or pa.types.is_floating(column.type.value_type)
+    return numbers and not any(chunk.values.null_count for chunk in column.chunks)
 
 
 def _take_lists(column: pa.ChunkedArray, index: np.ndarray) -> pa.Array:
     lists = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     edges = lists.offsets.to_numpy()
     sizes = edges[index + 1] - edges[index]
-    values = pa.ListViewArray.from_arrays(edges[index], sizes, lists.values).flatten()
-    return pa.ListArray.from_arrays(pa.array(offsets(sizes), pa.int32()), values, column.type)
+    values = lists.values.to_numpy()[spans(edges[index], sizes)]
+    return pa.ListArray.from_arrays(pa.array(offsets(sizes), pa.int32()), pa.array(values), column.type)
 
 
 @dataclass(frozen=True)

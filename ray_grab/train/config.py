@@ -162,7 +162,7 @@ class GraBDataConfig(DataConfig):
         dataset = Dataset.copy(dataset, _deep_copy=True)
         dataset.context.execution_options = self._resolve_execution_options(name)
         share = self._fraction and self._fraction * min(capacities(nodes))
-        data = ingest(name, dataset, ranks, nodes, self._wanted, share, coordinator)
+        data = ingest(name, dataset, ranks, nodes, self._wanted, share, coordinator, self._timeout_s)
         if data.spilled and share is None:
             logger.warning(
                 "Dataset %r takes over half of the object store, so the rest is read from local disk. If it is "

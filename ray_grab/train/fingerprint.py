@@ -26,6 +26,10 @@ def _hashes(array: pa.Array) -> np.ndarray:
         return _hashes(array.storage)
     if pa.types.is_dictionary(kind):
         return _hashes(array.dictionary_decode())
+    if pa.types.is_boolean(kind):
+        return _hashes(array.cast(pa.uint8()))
+    if pa.types.is_temporal(kind) and kind.bit_width <= 64:
+        return _hashes(array.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
     if pa.types.is_map(kind):
         return _hashes(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if pa.types.is_struct(kind):

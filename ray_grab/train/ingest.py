@@ -1,5 +1,6 @@
 """Reading a dataset once, into the row stores."""
 
+import queue
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import ray
 from ray.data import Dataset, ExecutionResources, Schema
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from .background import prefetch
 from .blocks import access, concat
 from .columns import Wanted
 from .store import Reader, RowStore
@@ -55,7 +57,14 @@ def check_count(name: str, rows: int, workers: int) -> None:
 
 
 def ingest(
-    name: str, dataset: Dataset, ranks: int, nodes: list[str], wanted: Wanted, share: float | None, coordinator: Any
+    name: str,
+    dataset: Dataset,
+    ranks: int,
+    nodes: list[str],
+    wanted: Wanted,
+    share: float | None,
+    coordinator: Any,
+    timeout_s: float,
 ) -> Ingested:
     """Spread the rows over `nodes`. With a `share`, in bytes, of each object store, all go to disk."""
     stores = [
@@ -78,7 +87,7 @@ def ingest(
     room = np.array(capacities(nodes)) * _IN_MEMORY_SHARE
     filled = np.zeros(len(nodes))
     starts, homes, receipts = [0], [], []
-    for piece in _pieces(dataset, block_bytes, len(nodes)):
+    for piece in _pieces(_bundles(name, dataset, ranks, timeout_s), block_bytes, len(nodes)):
         home = int(np.argmin(filled / room))
         filled[home] += piece.size
         on_disk = share is not None or filled[home] > room[home]
@@ -106,7 +115,19 @@ def ingest(
     )
 
 
-def _pieces(dataset: Dataset, block_bytes: int, nodes: int) -> Iterator[_Piece]:
+def _bundles(name: str, dataset: Dataset, ranks: int, timeout_s: float) -> Iterator[Any]:
+    """Ray Data waits for ever for a free CPU. Where the workers may hold them all, give up in the end."""
+    cpus = ray.cluster_resources().get("CPU", 0)
+    try:
+        yield from prefetch(dataset.iter_internal_ref_bundles(), 1, timeout_s if cpus <= ranks else None)
+    except queue.Empty:
+        raise TimeoutError(
+            f"Dataset {name!r} gave no rows for {timeout_s:g} s. The {ranks} worker(s) probably hold all {cpus:g} "
+            "CPU(s), so none is left to read it. Add a CPU, or call materialize() on it before fit()."
+        ) from None
+
+
+def _pieces(bundles: Iterator[Any], block_bytes: int, nodes: int) -> Iterator[_Piece]:
     """Join small blocks and cut large ones."""
     refs: list[ray.ObjectRef] = []
     rows = size = total = 0
@@ -116,7 +137,7 @@ def _pieces(dataset: Dataset, block_bytes: int, nodes: int) -> Iterator[_Piece]:
         for part in range(parts):
             yield _Piece(refs, rows * part // parts, rows * (part + 1) // parts, size // parts)
 
-    for bundle in dataset.iter_internal_ref_bundles():
+    for bundle in bundles:
         for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
             if not metadata.num_rows:
                 continue

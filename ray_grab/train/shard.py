@@ -93,7 +93,7 @@ class OrderedShard(DataIterator):
         if current is None:
             return self._epoch
         spent = current.all_planned and len(member.ledger.batches) == current.planned
-        return self._epoch + (member.counts if current.abandoned else spent)
+        return self._epoch + (self._in_epoch() if current.abandoned else spent)
 
     def watch(self, model: torch.nn.Module, **options: Any) -> Watcher:
         """Sketch this model's per-example gradients from now on. The options are those of `Watcher`."""
@@ -127,7 +127,7 @@ class OrderedShard(DataIterator):
         """The state after the batches trained on so far. Every rank must call it at the same step."""
         self._close_if_done()
         report = None
-        if self._pass is not None and (self._member.counts or not self._pass.abandoned):
+        if self._pass is not None and (self._in_epoch() or not self._pass.abandoned):
             self._join()
             report = self._member.report()
             self._link.settle()
@@ -218,7 +218,7 @@ class OrderedShard(DataIterator):
         asked, member = time.perf_counter(), self._member
         self._link.attend()
         self._warn_of_lost_state()
-        if self._pass is not None and member.counts:
+        if self._in_epoch():
             self._close()
         briefing, first = self._link.call("open", self._spec.rank, self._epoch, batching)
         member.begin(briefing)
@@ -254,6 +254,9 @@ class OrderedShard(DataIterator):
                 return
             index += 1
             shard = self._link.call("window", self._spec.rank, epoch, current.batching, index)
+
+    def _in_epoch(self) -> bool:
+        return self._pass is not None and (self._pass.joined or self._member.counts)
 
     def _join(self) -> None:
         if self._pass is not None and not self._pass.joined:

@@ -160,6 +160,16 @@ def test_an_absent_or_departed_rank_is_named():
         one_pass(shards[0], batch_size=8)
 
 
+def test_a_dataset_that_gets_no_cpu_is_an_error():
+    held = ray.util.placement_group([{"CPU": 6}])
+    ray.get(held.ready())
+    try:
+        with pytest.raises(TimeoutError, match="hold all 6 CPU"):
+            shards_of(ray.data.range(100), 6, timeout_s=2)
+    finally:
+        ray.util.remove_placement_group(held)
+
+
 def test_other_datasets_are_stock():
     (shards,) = GraBDataConfig(datasets_to_split=["train"]).configure({"valid": numbered(9)}, 1, None, None)
     assert type(shards["valid"]) is type(numbered(9).iterator())

@@ -61,6 +61,8 @@ def awkward_arrow(_):
             "map": pa.array([[("k", i)] for i in range(COUNT)], pa.map_(pa.string(), pa.int8())),
             "kind": pa.array(["a", "b"] * 12).dictionary_encode(),
             "pair": pa.array([[i, i] for i in range(COUNT)], pa.list_(pa.float32(), 2)),
+            "tokens": pa.array([[i, None][: i % 3] for i in range(COUNT)]),
+            "took": pa.array(range(COUNT), pa.duration("s")),
             "nothing": pa.nulls(COUNT),
             "native": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(COUNT * 6.0).reshape(-1, 2, 3)),
         }
@@ -70,6 +72,7 @@ def awkward_arrow(_):
 
 SOURCES = {
     "items": lambda _: ray.data.from_items(items(), override_num_blocks=4),
+    "objects": lambda _: ray.data.from_pandas(pd.DataFrame({"id": range(COUNT), "mixed": [1, "a", {2}] * 8})),
     "arrow": awkward_arrow,
     "pandas": lambda _: ray.data.from_pandas([frame()[:10], frame()[:0], frame()[10:]]),
     "numpy": lambda _: ray.data.from_numpy(np.arange(COUNT * 3000.0).reshape(COUNT, -1)).zip(ray.data.range(COUNT)),
