@@ -75,6 +75,8 @@ def report(folder: Path) -> None:
     figures = ["train", "held_out", "seconds"]
     means = groups[figures].mean().join(groups[figures].std().add_suffix("_sd")).join(groups.size().rename("seeds"))
     means = means.join(groups.step_size.first()).reset_index()
+    # One slow spell of the machine would spoil a mean.
+    means["seconds"] = groups.seconds.median().to_numpy()
     publish(means, folder / "clock-runs.csv")
     verdicts = pd.DataFrame(
         {"task": task, "batch": batch, **verdict(group)} for (task, batch), group in means.groupby(["task", "batch"])

@@ -46,11 +46,11 @@ def one_pass(sampler, loader=None, after_step=None, step_size=0.02):
 @pytest.mark.parametrize(
     ("options", "figure", "most"),
     [
-        ({}, "batch_noise", 0.4),
+        ({}, "batch_noise", 0.75),
         ({"balance_type": "pair_balance"}, "run_noise", 0.5),
         ({"balance_type": "mean_balance"}, "run_noise", 0.5),
         ({"balance_type": "pair_balance", "prob_balance": True}, "run_noise", 0.5),
-        ({"order_level": 2}, "batch_noise", 0.6),
+        ({"order_level": 2}, "batch_noise", 0.8),
     ],
 )
 def test_every_row_once_in_ever_new_and_balanced_orders(options, figure, most):

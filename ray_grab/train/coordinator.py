@@ -151,7 +151,7 @@ class Coordinator:
     async def _close(self, reports: list[Report]) -> None:
         schedule = await self._epoch.schedule()
         window_share = min((self._leader.planner.stream_rows or WINDOW_ROWS) / schedule.drawn, 1)
-        self._spreader.patience_s = (time.monotonic() - self._epoch.started) * window_share / 2
+        self._spreader.patience_s = (time.monotonic() - self._epoch.started) * window_share / 4
         await self._run(self._leader.close, schedule, reports)
         self._epoch = _Epoch(self._leader.progress.epoch)
         if self._leader.planner.has_epoch(self._epoch.number):

@@ -118,8 +118,12 @@ def ingest(
 def _bundles(name: str, dataset: Dataset, ranks: int, timeout_s: float) -> Iterator[Any]:
     """Ray Data waits for ever for a free CPU. Where the workers may hold them all, give up in the end."""
     cpus = ray.cluster_resources().get("CPU", 0)
+
+    def read() -> Iterator[Any]:
+        yield from dataset.iter_internal_ref_bundles()  # the call itself waits for the first block
+
     try:
-        yield from prefetch(dataset.iter_internal_ref_bundles(), 1, timeout_s if cpus <= ranks else None)
+        yield from prefetch(read(), 1, timeout_s if cpus <= ranks else None)
     except queue.Empty:
         raise TimeoutError(
             f"Dataset {name!r} gave no rows for {timeout_s:g} s. The {ranks} worker(s) probably hold all {cpus:g} "

@@ -72,7 +72,7 @@ def awkward_arrow(_):
 
 SOURCES = {
     "items": lambda _: ray.data.from_items(items(), override_num_blocks=4),
-    "objects": lambda _: ray.data.from_pandas(pd.DataFrame({"id": range(COUNT), "mixed": [1, "a", {2}] * 8})),
+    "objects": lambda _: ray.data.from_pandas(pd.DataFrame({"id": range(COUNT), "mixed": [1, "a", 2.5] * 8})),
     "arrow": awkward_arrow,
     "pandas": lambda _: ray.data.from_pandas([frame()[:10], frame()[:0], frame()[10:]]),
     "numpy": lambda _: ray.data.from_numpy(np.arange(COUNT * 3000.0).reshape(COUNT, -1)).zip(ray.data.range(COUNT)),

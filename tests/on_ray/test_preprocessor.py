@@ -61,7 +61,7 @@ def test_users_of_a_lazy_dataset_are_told_once_where_augmentation_goes(caplog, m
     shards_of(numbered(9), 2)
     assert "per_epoch_preprocessor" not in caplog.text
     shards_of(numbered(9).map_batches(lambda batch: batch), 2)
-    assert caplog.text.count("per_epoch_preprocessor") == 1
+    assert sum("per_epoch_preprocessor" in record.message for record in set(caplog.records)) == 1
 
 
 def test_its_faults_reach_the_loop():
