@@ -19,7 +19,7 @@ from tasks import TASKS
 from .common import arguments, publish
 from .trainer import WORKERS, fit
 
-TASK, BATCH, SEEDS = TASKS["sst2"], 64, 5
+TASK, BATCH, SEEDS = TASKS["sst2"], 64, 3
 GROUPED = {"cost": lambda batch: [len(ids) for ids in batch["x"]], "group_size": 3456}
 SETTINGS = {
     "random": {"balance": "random"},

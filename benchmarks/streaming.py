@@ -23,7 +23,7 @@ from .common import arguments, publish
 from .delivery import epoch_seconds, lazy, our_memory, tensors
 from .trainer import fit
 
-FRACTION, STORE_BYTES = 0.3, 300_000_000
+FRACTION, STORE_BYTES = 0.3, 200_000_000
 STREAMING = {"max_object_store_memory_fraction": FRACTION}
 
 
@@ -59,7 +59,7 @@ def speed(_: Path) -> list[dict[str, Any]]:
             disk.append(shutil.disk_usage(tempfile.gettempdir()).used)
         return {
             "contender": name,
-            "rows_per_s": rows / np.median(times),
+            "rows_per_s": rows / np.median(times[1:]),
             "epochs": epochs,
             "memory_growth_mb": (memory[-1] - memory[1]) / 1e6,
             "disk_growth_mb": (disk[-1] - disk[1]) / 1e6,
@@ -69,13 +69,14 @@ def speed(_: Path) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         with local_ray(log_to_driver=False):
             lazy(tensors, rows, 60).write_parquet(folder)
-        for name, epochs in [("ours", 20), ("stock shuffle", 3)]:
+        for name, epochs in [("ours", 20), ("stock shuffle", 2)]:
             with local_ray(log_to_driver=False, object_store_memory=STORE_BYTES), PeakUse() as use:
                 dataset = ray.data.read_parquet(folder)
                 entry = (dataset, STREAMING) if name == "ours" else (dataset.random_shuffle(), None)
                 results.append(
                     {**fit(partial(loop, name, epochs), {name: entry}), "peak_share": use.peak / STORE_BYTES}
                 )
+                print(results[-1], flush=True)
     return results
 
 
@@ -88,7 +89,7 @@ def gain(folder: Path) -> list[dict[str, Any]]:
     settings = {"random": {"balance": "random"}, "in memory": {}, "streaming": window}
     runs = {
         Run("random" if name == "random" else "tree", 3 * seed + index, task.epochs, task.step_size): (name, seed)
-        for seed in range(4)
+        for seed in range(3)
         for index, name in enumerate(settings)
     }
 
