@@ -48,7 +48,7 @@ def plot(runs: pd.DataFrame, file: Path) -> None:
         figure.subplots(len(groups), 2, squeeze=False), groups, strict=True
     ):
         for (contender, epochs), same in group.groupby(["contender", "epochs"], sort=False):
-            seconds, losses = np.mean(same.curve.tolist(), axis=0).T
+            seconds, losses = np.median(same.curve.tolist(), axis=0).T
             style = {"color": COLOURS[contender], "linestyle": "-" if epochs == group.epochs.max() else "--"}
             by_epochs.plot(np.arange(1, epochs + 1), losses, label=f"{contender}, {epochs} epochs", **style)
             by_seconds.plot(seconds, losses, **style)

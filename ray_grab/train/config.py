@@ -140,9 +140,8 @@ class GraBDataConfig(DataConfig):
         nodes = sorted(set(worker_node_ids or [ray.get_runtime_context().get_node_id()]))
         for name in datasets.keys() - others.keys():
             # It starts while the dataset is read.
-            coordinator = Coordinator.options(scheduling_strategy="DEFAULT").remote(
-                world_size, self._timeout_s, self._rule
-            )  # type: ignore[attr-defined]
+            actor = Coordinator.options(scheduling_strategy="DEFAULT")  # type: ignore[attr-defined]
+            coordinator = actor.remote(world_size, self._timeout_s, self._rule)
             try:
                 spec = self._set_up(name, datasets[name], world_size, nodes, coordinator)
             except BaseException:
