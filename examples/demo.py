@@ -1,4 +1,8 @@
-"""Trains on scikit-learn's digits with two workers, in random and in balanced order, and plots both losses."""
+"""Trains on scikit-learn's digits with two workers, in random and in balanced order, and plots both losses.
+
+The step size is constant. Digits is so easy that with a decaying one both orders end level; housing.py and
+fashion_mnist.py show the gain that remains under a tuned decay.
+"""
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +34,6 @@ def train_loop(config: dict) -> list[float]:
     x, y = map(torch.tensor, digits.columns().values())
     losses = []
     for epoch in range(config["epochs"]):
-        optimizer.param_groups[0]["lr"] = 0.1 * (1 - epoch / config["epochs"])
         for batch in shard.iter_torch_batches(batch_size=32):
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(batch["x"]), batch["y"]).backward()
@@ -63,7 +66,7 @@ def main() -> None:
             run = pool.submit(trainer.fit)
             while not (run.done() and progress.empty()):
                 with suppress(Empty):
-                    print(progress.get(timeout=0.5), flush=True)
+                    print(progress.get(timeout=1), flush=True)
             curves[balance] = run.result().return_value
 
     print("\nepoch  random order  balanced order")

@@ -2,8 +2,10 @@ import logging
 import os
 import time
 import traceback
+import uuid
 from collections import Counter
 
+import numpy as np
 import pytest
 import ray
 from ranks import each, flat, fractions, numbered, shards_of
@@ -11,11 +13,12 @@ from ray.data.preprocessors import Concatenator
 
 
 @fractions
-def test_each_row_once_in_each_epoch_with_repeatable_randomness(fraction):
-    seen = Counter()
+def test_each_row_once_in_each_epoch_with_repeatable_randomness(fraction, tmp_path):
+    def seen():
+        return Counter(row for file in tmp_path.iterdir() for row in np.load(file).tolist())
 
     def noisy(batch, rng):
-        seen.update(batch["id"].tolist())
+        np.save(tmp_path / uuid.uuid4().hex, batch["id"])  # it may run in another process
         batch["cost"] += 100
         return {**batch, "noise": rng.random(len(batch["id"]))}
 
@@ -28,9 +31,9 @@ def test_each_row_once_in_each_epoch_with_repeatable_randomness(fraction):
     start = each(shards, lambda shard, _: shard.state_dict())[0]
     assert shards[0].schema().names == ["id", "cost", "source"]
     first = each(shards, run)
-    assert seen == Counter(range(501))
+    assert seen() == Counter(range(501))
     second = each(shards, run)
-    assert seen == Counter([*range(501)] * 2)
+    assert seen() == Counter([*range(501)] * 2)
     assert len({noise for _, noise in flat(first + second)}) == 1002
     each(shards, lambda shard, _: shard.load_state_dict(start))
     assert each(shards, run) == first
