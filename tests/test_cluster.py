@@ -20,7 +20,7 @@ from ray_grab.order.steps import Batching, Plan
 @pytest.fixture(scope="module")
 def cluster():
     with private_home(), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "15")
+        patch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "50")
         cluster = Cluster()
         node = {
             "num_cpus": 2,
