@@ -23,7 +23,7 @@ SEEDS = {"housing": (10, 11, 12), "sst2": (10, 11)}  # none that the benchmark u
 
 
 def short_epochs(name: str) -> int:
-    return math.ceil(TASKS[name].epochs * 0.55)
+    return math.ceil(TASKS[name].epochs / 2)
 
 
 def final_loss(name: str, folder: Path, batch: int, ordered: bool, epochs: int, step_size: float, seed: int) -> float:

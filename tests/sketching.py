@@ -17,7 +17,7 @@ class Rig:
     def __init__(self, model, learned=None, keeps_pace=False, **options):
         self.sketches, self.position, self.learned = {}, 0, learned or {}
         self.member = Member(0, True, self.receive)
-        self.member.watch(Watcher(model, **options))
+        self.member.watch(Watcher(model, **{"dim": 256, "layers": "all", **options}))
         self.member.begin(Briefing(0, 0, True, 1, None, 256, self.learned, keeps_pace, {}, 0))
 
     def receive(self, parts):

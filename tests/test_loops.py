@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from dataclasses import replace
 from itertools import chain, islice, pairwise
 
 import numpy as np
@@ -223,6 +224,24 @@ def test_compile_before_or_after_watch(backend, first, reentrant):
     assert all(map(torch.equal, before, after[0]))
 
 
+@pytest.mark.parametrize("compile_at", [None, 0, 3])
+def test_hooks_rest_between_sampled_steps_and_come_back(compile_at):
+    model, x, expected = setting()
+    rig, run, hooked = Rig(model), model, []
+    rig.member.begin(replace(rig.member.briefing, fresh=False, sample_every=4))
+    for step, (batch,) in enumerate(rig.batches(x, size=SIZE)):
+        run = torch.compile(model, backend="aot_eager") if step == compile_at else run
+        hooked.append(bool(model.last._forward_hooks))
+        loss_of(run, batch).backward()
+    briefing = rig.member.briefing
+    assert rig.finish() == {} and rig.report.moments["2.rows"] == 2 * SIZE
+    assert hooked == [step % 4 == 0 or (compile_at is not None and step > compile_at) for step in range(6)]
+    rig.member.begin(replace(briefing, fresh=True))
+    for (batch,) in rig.batches(x, size=SIZE):
+        loss_of(run, batch).backward()
+    assert_rows(rig.finish(), expected, range(ROWS))
+
+
 def stock_models():
     gpt2 = transformers.GPT2Config(vocab_size=60, n_embd=16, n_layer=2, n_head=2, n_positions=8)
     bert = transformers.BertConfig(vocab_size=60, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
@@ -262,11 +281,11 @@ def test_copies_of_a_watched_model_are_not_watched():
 
 
 def test_a_sketch_does_not_depend_on_where_a_checkpoint_fell():
-    model, x = nn.Sequential(nn.Linear(300, 200), nn.ReLU(), nn.Linear(200, 7)), torch.randn(1100, 300)
+    model, x = nn.Sequential(nn.Linear(300, 200), nn.ReLU(), nn.Linear(200, 7)), torch.randn(4400, 300)
     results = []
     for pause in (None, 1, 7):
         rig = Rig(model)
-        for step, (batch,) in enumerate(rig.batches(x, size=3)):
+        for step, (batch,) in enumerate(rig.batches(x, size=13)):
             loss_of(model, batch).backward()
             if pause and step % 50 == pause:
                 rig.member.report()

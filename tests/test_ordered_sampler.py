@@ -1,3 +1,4 @@
+import copy
 import io
 import os
 import socket
@@ -61,6 +62,16 @@ def test_every_row_once_in_ever_new_and_balanced_orders(options, figure, most):
         assert len(steps) == 26 and sorted(np.concatenate(steps)) == list(range(ROWS))
         orders.add(str(steps))
     assert len(orders) == 5 and sampler.metrics()[figure] < most
+
+
+@pytest.mark.parametrize("balance_type", ["tree_balance", "pair_balance"])
+def test_an_order_planned_ahead_is_the_one_planned_on_demand(balance_type):
+    sampler = sampler_for(every=3, balance_type=balance_type)
+    for _ in range(6):
+        sampler.metrics()
+        other = sampler_for(copy.deepcopy(sampler.model), every=3, balance_type=balance_type)
+        other.load_state_dict(sampler.state_dict())  # this plans its epoch there and then
+        assert one_pass(other) == one_pass(sampler)
 
 
 def test_default_arguments_train_and_drop_last_counts():

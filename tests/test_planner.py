@@ -63,7 +63,7 @@ def test_every_row_once_and_equal_steps_under_any_settings(seed):
 
 def test_a_seed_means_one_order():
     plan = plan_of(Planner(12, TREE, 7), Batching(2, 2), 1, Sketches.encode(np.arange(24).reshape(12, 2) % 7))
-    assert plan.rows.tolist() == [4, 5, 0, 6, 7, 8, 9, 3, 1, 11, 2, 10]
+    assert plan.rows.tolist() == [11, 5, 0, 6, 7, 8, 9, 10, 1, 4, 2, 3]
 
 
 @pytest.mark.parametrize("batching", [Batching(4, 1), Batching(2, 5, drop_last=True)])

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ray_grab.order import kernels
 from ray_grab.order.rules import RULES, MeanBalance, PairBalance, RandomBalance, TreeBalance, resolve
 from ray_grab.order.sketches import MISSING, Sketches
 from ray_grab.order.steps import every
@@ -86,6 +87,15 @@ def test_prefix_sums_end_far_below_a_random_orders(rule, count):
 def test_tree_balances_every_batch_whatever_their_number(count):
     sketches, cuts = sample(count, dim=4), every(64, count)
     assert Vectors(sketches).noise(arrange(TreeBalance(), sketches, 64), cuts, 0, (1,))[0] < 0.15
+
+
+@pytest.mark.parametrize("dim", [1, 7, 512, 5000])
+def test_tree_halves_as_the_naive_pair_pass_does_over_a_wide_range_of_norms(dim):
+    rng = np.random.default_rng(dim)
+    sketches = Sketches.encode(rng.standard_normal((256, dim)) * np.geomspace(1000, 1, 256)[:, None])
+    vectors, rows = Vectors(sketches), np.arange(256)
+    kernels.split(*vectors.table, vectors.means, rows, np.array([0, 128, 256]), np.array([0, 2]), dim)
+    assert set(naive_pair(decoded(sketches), np.arange(256))[:128]) in (set(rows[:128]), set(rows[128:]))
 
 
 def test_noise_of_a_random_order_is_one():

@@ -61,18 +61,31 @@ class Leader:
         self.bases: Arrays = {}
         self.last_order: np.ndarray | None = None
         self.paused: Paused | None = None
+        self.prepared: tuple[int, Schedule] | None = None  # an epoch, and its schedule from the table as it is
 
     def schedule(self, batching: Batching, mapper: Mapper = map) -> Schedule:
         """Plan the current epoch. This changes nothing, so a peek at the data does no harm."""
         epoch, paused = self.progress.epoch, self.paused
         if paused is None:
-            known = self.table is not None and bool((self.table.version != MISSING).any())
-            drawn, windows = self.planner.windows(epoch, batching, self.table if known else None, self.last_order)
-            return Schedule(batching, drawn, mapper(Window.plan, windows))
+            if self.prepared and self.prepared[0] == epoch and self.prepared[1].batching == batching:
+                return self.prepared[1]
+            return self._schedule(epoch, batching, self.last_order, mapper)
         plan = paused.plan
         if batching != paused.batching:
             plan = self.planner.redeal(plan, paused.step, paused.batching, batching, epoch)
         return Schedule(batching, paused.drawn, iter([plan.after(paused.step)]), plan.before(paused.step))
+
+    def prepare(self, schedule: Schedule, mapper: Mapper = map) -> None:
+        """If the current epoch takes no sketches, plan the one after it now, while the ranks train."""
+        epoch, rule = self.progress.epoch + 1, self.planner.rule
+        if (self.progress.due >= epoch or not rule.needs_sketches) and self.planner.has_epoch(epoch):
+            last_order = schedule.plan.rows if rule.follows_last_order else None
+            self.prepared = epoch, self._schedule(epoch, schedule.batching, last_order, mapper).made()
+
+    def _schedule(self, epoch: int, batching: Batching, last_order: np.ndarray | None, mapper: Mapper) -> Schedule:
+        known = self.table is not None and bool((self.table.version != MISSING).any())
+        drawn, windows = self.planner.windows(epoch, batching, self.table if known else None, last_order)
+        return Schedule(batching, drawn, mapper(Window.plan, windows))
 
     def briefing(self, schedule: Schedule, rank: int) -> Briefing:
         progress = self.progress
@@ -101,7 +114,7 @@ class Leader:
 
     def record(self, schedule: Schedule, positions: np.ndarray, sketches: Sketches) -> None:
         """Store the sketches of the rows at `positions` in the epoch's order."""
-        rows = schedule.plan.rows[positions]
+        rows, self.prepared = schedule.plan.rows[positions], None
         if self.table is None:
             self.table = Sketches.missing(self.allocate((self.planner.count, sketches.dim), np.int8))
         if sketches.dim != self.table.dim:
@@ -127,6 +140,7 @@ class Leader:
             taken = table.version == progress.version
             if not all(report.trusted for report in reports):
                 table.forget(taken)
+                self.prepared = None
             elif taken.any():
                 vectors = view(table)
                 assert vectors is not None

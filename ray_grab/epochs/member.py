@@ -1,7 +1,6 @@
 """One rank's side of a pass: it notes what was delivered, and sends out the rows' sketches."""
 
 import warnings
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -9,39 +8,39 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from ..order.sketches import MAX_DIM, Sketches
-from ..order.steps import spans
+from ..order.sketches import MAX_DIM
 from ..sketch.ledger import Ledger
 from ..sketch.sketcher import Sketcher
 from ..sketch.watcher import Watcher
 from .messages import Briefing, Report
+from .outbox import Outbox, Vectors
 
-_SEND_VALUES = 2**20
-
-Vectors = list[tuple[np.ndarray, np.ndarray]]  # positions in the epoch's order, and a vector for each
-
-
-def encode(parts: Vectors) -> tuple[np.ndarray, Sketches]:
-    positions, vectors = zip(*parts, strict=True)
-    # Large parts are encoded where they lie, and small ones together.
-    blocks = vectors if vectors[0].size > 2**14 else [np.concatenate(vectors)]
-    return np.concatenate(positions), Sketches.join([Sketches.encode(block) for block in blocks])
+_UNCERTAIN = (
+    "This epoch's sketches were dropped, because it is not certain which batch each gradient came from: "
+    "the loop skipped its first batch, or read ahead and then skipped or stopped. "
+)
+_CALL_STEP = "Call step() once for every batch, skipped ones too, and finish the pass."
+_PASS_UNCHANGED = "Pass a tensor of the batch to the model unchanged, and convert it inside the model."
+_CHECK_LAYERS = (
+    "The watched layers need finite gradients, from one forward pass on each batch, with the batch on their "
+    "first axis (or batch_first=False)."
+)
+_GIVE_SKETCHES = (
+    "Call shard.watch(model) before the loop or shard.report_sketches() inside it, or ask for balance='random'."
+)
 
 
 class Member:
-    """`send` gets the sketches in bulk."""
+    """`send` gets the sketches in bulk, on any thread."""
 
     def __init__(self, seed: int, wanted: bool, send: Callable[[Vectors], None], counted: bool = False) -> None:
-        self._seed, self._wanted, self._send, self._counted = seed, wanted, send, counted
+        self._seed, self._wanted, self._counted = seed, wanted, counted
         self.watcher: Watcher | None = None
         self.briefing: Briefing | None = None
         self.ledger = Ledger()
         self._dim: int | None = None
-        self._copying: deque[tuple[np.ndarray, torch.Tensor, Any]] = deque()
-        self._ready: Vectors = []
-        self._ready_values = 0
+        self._outbox = Outbox(send)
         self._reported = -1  # the last step that the user gave sketches for
-        self._sketched = False
         self._peeks = 0
 
     @property
@@ -66,7 +65,7 @@ class Member:
 
     def _start_watcher(self, briefing: Briefing) -> None:
         assert self.watcher is not None
-        dim = self.watcher.dim or briefing.dim or briefing.default_dim
+        dim = self.watcher.dim or briefing.dim or min(briefing.default_dim, self.watcher.useful_dim)
         if self.watching:
             self._check_dim(dim)
         every = briefing.sample_every
@@ -83,7 +82,7 @@ class Member:
                 stacklevel=4,
             )
         self.briefing, self.ledger = briefing, Ledger(self._counted, briefing.keeps_pace)
-        self._dim, self._reported, self._sketched = briefing.dim, -1, briefing.step > 0
+        self._dim, self._reported, self._outbox.usable = briefing.dim, -1, briefing.step > 0
         if self.watcher is not None:
             self._start_watcher(briefing)
 
@@ -91,6 +90,8 @@ class Member:
         if self.watcher is not None and not self._counted and self.watcher.sketcher.is_full(rows):
             self._drain()
         self.ledger.deliver(position, rows, batch if self.watching else None)
+        if self.watcher is not None:
+            self.watcher.next_step()
 
     def advance(self) -> None:
         """The loop says that it is done with a batch."""
@@ -117,48 +118,29 @@ class Member:
         self._check_dim(vectors.shape[1])
         self._reported = step
         if self._wanted:
-            self._queue(np.arange(position, position + rows), vectors)
+            self._outbox.add_vectors(np.arange(position, position + rows), vectors)
 
     def _check_dim(self, dim: int) -> None:
         if self._dim not in (None, dim):
             raise ValueError(f"Sketches had {self._dim} coordinates so far, and now {dim}. Keep to one number.")
         self._dim = dim
 
-    def _drain(self, wait: bool = False) -> None:
-        claims, sketches = self.watcher.sketcher.drain() if self.watcher is not None else ([], None)
-        if sketches is not None:
-            starts, sizes = np.array(self.ledger.settle(claims)), np.array([claim.rows for claim in claims])
-            positions = np.where(np.repeat(starts, sizes) < 0, -1, spans(starts, sizes))
-            copy = sketches.to("cpu", non_blocking=sketches.is_cuda)
-            copied = torch.cuda.current_stream(sketches.device).record_event() if sketches.is_cuda else None
-            self._copying.append((positions, copy, copied))
-        while self._copying:
-            positions, copy, copied = self._copying[0]
-            if copied is not None and not copied.query():
-                if not wait:
-                    break
-                copied.synchronize()
-            self._copying.popleft()
-            self._queue(*_one_for_each(positions, copy.numpy()))
-
-    def _queue(self, positions: np.ndarray, vectors: np.ndarray) -> None:
-        if len(positions):
-            self._sketched = self._sketched or bool(np.isfinite(vectors).all(axis=1).any())
-            self._ready.append((positions, vectors))
-            self._ready_values += vectors.size
-        if self._ready_values >= _SEND_VALUES:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self._ready:
-            self._send(self._ready)
-        self._ready, self._ready_values = [], 0
+    def _drain(self) -> None:
+        if self.watcher is None:
+            return
+        self.watcher.next_step()
+        tiles = self.watcher.sketcher.drain()
+        entries = [entry for tile in tiles for entry in tile.entries]
+        claims = [entry.claim for entry in entries if entry.usable]
+        if claims:
+            starts = iter(self.ledger.settle(claims))
+            self._outbox.add_tiles(tiles, [next(starts) if entry.usable else -1 for entry in entries])
 
     def report(self) -> Report:
         """Send all sketches so far, and say where this rank is."""
         assert self.briefing is not None
-        self._drain(wait=True)
-        self._flush()
+        self._drain()
+        self._outbox.flush()
         watcher, ledger = self.watcher, self.ledger
         return Report(
             step=self.briefing.step + ledger.consumed,
@@ -173,45 +155,22 @@ class Member:
         report, briefing = self.report(), self.briefing
         assert briefing is not None
         self.leave()
+        # A pass without training is no fault once there are sketches.
+        expected = self._wanted and briefing.fresh and (briefing.dim is None or self.ledger.trained)
         if not report.trusted:
-            warnings.warn(
-                "This epoch's sketches were dropped, because it is not certain which batch each gradient came "
-                "from: the loop skipped its first batch, or read ahead and then skipped or stopped. "
-                + (
-                    "Call step() once for every batch, skipped ones too, and finish the pass."
-                    if self._counted
-                    else "Pass a tensor of the batch to the model unchanged, and convert it inside the model."
-                ),
-                stacklevel=2,
-            )
-        elif self._wanted and briefing.fresh and not self._sketched and (briefing.dim is None or self.ledger.trained):
-            warnings.warn(
-                f"Epoch {briefing.epoch} gave no usable sketch, so the order gains nothing from it. "
-                + (
-                    "The watched layers need finite gradients, from one forward pass on each batch, with the "
-                    "batch on their first axis (or batch_first=False)."
-                    if self.watching
-                    else "Call shard.watch(model) before the loop or shard.report_sketches() inside it, or "
-                    "ask for balance='random'."
-                ),
-                stacklevel=2,
-            )
+            warnings.warn(_UNCERTAIN + (_CALL_STEP if self._counted else _PASS_UNCHANGED), stacklevel=2)
+        elif expected and not self._outbox.usable:
+            problem = f"Epoch {briefing.epoch} gave no usable sketch, so the order gains nothing from it. "
+            warnings.warn(problem + (_CHECK_LAYERS if self.watching else _GIVE_SKETCHES), stacklevel=2)
         return report
+
+    def settle(self) -> None:
+        """Wait until no other thread can call `send`."""
+        self._outbox.settle()
 
     def leave(self) -> None:
         """Forget the pass, and all that was not sent."""
         self.briefing = None
-        self._copying.clear()
-        self._ready, self._ready_values = [], 0
+        self._outbox.clear()
         if self.watcher is not None:
             self.watcher.stop()
-
-
-def _one_for_each(positions: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Drop unclaimed rows, and sum those that went through the model more than once."""
-    if positions[0] >= 0 and (np.diff(positions) > 0).all():
-        return positions, vectors
-    unique, inverse = np.unique(positions, return_inverse=True)
-    sums = np.zeros((len(unique), vectors.shape[1]), np.float32)
-    np.add.at(sums, inverse, vectors)
-    return unique[unique >= 0], sums[unique >= 0]

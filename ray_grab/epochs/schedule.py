@@ -17,6 +17,10 @@ class Schedule:
         self._plans = [] if done is None else [done]
         self._windows = windows
 
+    def made(self) -> "Schedule":
+        """The same schedule, which must be new, with all its windows planned."""
+        return Schedule(self.batching, self.drawn, iter(list(self._windows)))
+
     def unfold(self) -> Iterator[tuple[Plan, int]]:
         """Each window that has not been planned yet, with its position in the epoch's order."""
         start = sum(len(plan.rows) for plan in self._plans)

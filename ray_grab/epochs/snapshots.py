@@ -54,7 +54,7 @@ def _saved_table(snapshot: Snapshot) -> Sketches | None:
 
 def _reset(leader: Leader, snapshot: Snapshot, progress: Progress) -> None:
     saved = _saved_table(snapshot)
-    leader.progress, leader.paused, leader.last_order = progress, None, None
+    leader.progress, leader.paused, leader.last_order, leader.prepared = progress, None, None, None
     leader.bases = deepcopy(_under("bases/", snapshot.arrays))
     leader.table = None
     if saved is not None and leader.planner.rule.needs_sketches:

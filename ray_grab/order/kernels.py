@@ -12,26 +12,30 @@ from numba import njit, types
 from numba.extending import intrinsic
 
 compiled = njit(cache=True, nogil=True)
+inlined = njit(forceinline=True, error_model="numpy")
 _LOOK_AHEAD = 12
 
 
 @intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
+def _prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start loading the cache line `offset` bytes into `array`."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer, int32 = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(function, [builder.inttoptr(args[0], pointer), int32(0), int32(3), int32(1)])
+        start = builder.bitcast(context.make_array(array)(context, builder, args[0]).data, pointer)
+        builder.call(function, [builder.gep(start, [args[1]]), int32(0), int32(3), int32(1)])
 
-    return types.void(types.intp), generate
+    return types.void(array, types.intp), generate
 
 
-@njit(inline="always")
+@inlined
 def _fetch_row(codes: np.ndarray, scale: np.ndarray, version: np.ndarray, row: int) -> None:
     for offset in range(0, codes.strides[0], 64):
-        _prefetch(np.intp(codes.ctypes.data) + row * codes.strides[0] + offset)  # type: ignore[call-arg]
-    _prefetch(np.intp(scale.ctypes.data) + row * 4)  # type: ignore[call-arg]
-    _prefetch(np.intp(version.ctypes.data) + row * 4)  # type: ignore[call-arg]
+        _prefetch(codes, row * codes.strides[0] + offset)  # type: ignore[call-arg]
+    _prefetch(scale, row * 4)  # type: ignore[call-arg]
+    _prefetch(version, row * 4)  # type: ignore[call-arg]
 
 
 @njit(cache=True, nogil=True, fastmath={"reassoc"})
@@ -49,9 +53,9 @@ def describe(codes: np.ndarray, scale: np.ndarray, version: np.ndarray) -> tuple
     sums = np.zeros((version.max() + 2, codes.shape[1]))
     counts = np.zeros((len(sums), 1))
     for row in range(len(codes)):
-        kind, factor = version[row], scale[row]
+        kind, factor = version[row] % len(sums), scale[row]
         for j in range(codes.shape[1]):
-            sums[kind, j] += codes[row, j] * factor
+            sums[kind, j] += np.float32(codes[row, j]) * factor
         counts[kind, 0] += 1
     means = (sums / np.maximum(counts, 1.0)).astype(np.float32)
     norms, step = np.zeros(len(codes), np.float32), np.zeros(codes.shape[1], np.float32)
@@ -74,14 +78,53 @@ def pool(
     for run in range(len(sums)):
         for i in range(cuts[run], cuts[run + 1]):
             newest[run] = max(newest[run], version[rows[i]])
-        total, mean = sums[run], means[newest[run]]
+        kind = newest[run] % len(means)
         for i in range(cuts[run], cuts[run + 1]):
             _fetch_row(codes, scale, version, rows[min(i + _LOOK_AHEAD, len(rows) - 1)])
             if version[rows[i]] == newest[run]:
-                code, factor = codes[rows[i]], scale[rows[i]]
-                for j in range(len(total)):
-                    total[j] += code[j] * factor - mean[j]
+                row, factor = rows[i], scale[rows[i]]
+                for j in range(codes.shape[1]):
+                    sums[run, j] += np.float32(codes[row, j]) * factor - means[kind, j]
     return sums, newest
+
+
+@inlined
+def _lean(
+    codes: np.ndarray, scale: np.ndarray, a: int, b: int,
+    total: np.ndarray, step: np.ndarray, owed: float, bound: float,
+) -> tuple[int, float]:  # fmt: skip
+    """Add `owed * step` to `total`, and set `step` to row `a` less row `b`.
+
+    Returns a positive multiple of their inner product, and a bound on the coordinates of
+    `total` plus or minus the new step, given such a `bound` from the last call.
+    """
+    scale_a, scale_b, times = scale[a], scale[b], np.float32(owed)
+    reach = 127.0 * (scale_a + scale_b)
+    # The terms are added as integers. That is exact in any order, so every processor gets the same sign.
+    unit = np.float32(2.0**30 / (len(step) * max(bound, reach) * reach + 1e-25))
+    lean = largest = np.int32(0)
+    for j in range(len(step)):
+        before = total[j] + times * step[j]
+        change = np.float32(codes[a, j]) * scale_a - np.float32(codes[b, j]) * scale_b
+        total[j], step[j] = before, change
+        lean = np.int32(lean + np.int32(before * (change * unit)))
+        largest = max(largest, np.float32(abs(before)).view(np.int32))  # as integers, they keep their order
+    return lean, np.int32(largest).view(np.float32) + reach
+
+
+@inlined
+def _aligned_zeros(size: int) -> np.ndarray:
+    """Starting on a cache line, so that no vector load straddles two."""
+    values = np.zeros(size + 16, np.float32)
+    skip = -np.intp(values.ctypes.data) % 64 // 4
+    return values[skip : skip + size]
+
+
+@inlined
+def _draw(state: np.ndarray) -> int:
+    """31 random bits."""
+    state[0] = state[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
+    return np.int64(state[0] >> np.uint64(33))
 
 
 @compiled
@@ -94,64 +137,54 @@ def split(
     Neighbours are paired and the halves keep their order. Where the halves differ in size, evenly spaced
     rows go straight to the larger one, and the pairs after them make up for it.
     """
-    total = np.zeros(codes.shape[1], np.float32)
-    step = np.zeros(codes.shape[1], np.float32)
+    total, step = _aligned_zeros(codes.shape[1]), _aligned_zeros(codes.shape[1])
     back = np.empty(len(rows), np.int64)
-    state = np.uint64(seed)
+    state, mean_bound = np.full(1, seed, np.uint64), np.abs(means).max()
     pending = [(roots[i], roots[i + 1]) for i in range(len(roots) - 1)]
     while pending:
         low, high = pending.pop()
         if high - low < 2:
             continue
-        state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-        middle = (low + high + np.int64(state >> np.uint64(63))) // 2
+        middle = (low + high + (_draw(state) >> 30)) // 2
         pending.append((middle, high))
         pending.append((low, middle))
         start, stop = cuts[low], cuts[high]
         size = stop - start
         surplus = 2 * (cuts[middle] - start) - size
-        owed = np.int64(state >> np.uint64(20)) % size
+        spacing = _draw(state) % size
         fronts, backs, held, current = start, 0, -1, -2
+        owed, bound = 0, 0.0
         for i in range(start, stop):
             b = rows[i]
-            if size > 2048:
-                _fetch_row(codes, scale, version, rows[min(i + _LOOK_AHEAD, stop - 1)])
+            _fetch_row(codes, scale, version, rows[min(i + _LOOK_AHEAD, stop - 1)])
             if version[b] != current:
-                current = version[b]
+                current, owed, bound = version[b], 0, 0.0
                 total[:] = 0
-            owed += abs(surplus)
-            if owed >= size:
-                owed -= size
-                sign = np.float32(1 if surplus > 0 else -1)
-                factor = scale[b]
+            spacing += abs(surplus)
+            if spacing >= size:
+                spacing -= size
+                sign, factor = np.float32(1 if surplus > 0 else -1), scale[b]
                 for j in range(len(total)):
-                    total[j] += sign * (codes[b, j] * factor - means[current, j])
+                    total[j] += sign * (np.float32(codes[b, j]) * factor - means[current, j])
+                bound += 127.0 * factor + mean_bound
                 if surplus > 0:
                     rows[fronts] = b
                     fronts += 1
                 else:
                     back[backs] = b
                     backs += 1
-                continue
-            if held < 0:
+            elif held < 0:
                 held = b
-                continue
-            a, held = held, -1
-            scale_a, scale_b = scale[a], scale[b]
-            if version[a] != current:
-                scale_a = scale_b = np.float32(0)
-            for j in range(len(step)):
-                step[j] = codes[a, j] * scale_a - codes[b, j] * scale_b
-            lean = _dot(total, step)
-            if lean == 0:
-                state = state * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
-                lean = np.float64(state >> np.uint64(63)) - 0.5
-            sign = np.float32(1 if lean < 0 else -1)
-            for j in range(len(step)):
-                total[j] += sign * step[j]
-            rows[fronts], back[backs] = (a, b) if lean < 0 else (b, a)
-            fronts += 1
-            backs += 1
+            else:
+                a, held, lean = held, -1, 0
+                if version[a] == current:
+                    lean, bound = _lean(codes, scale, a, b, total, step, owed, bound)
+                # Written without a branch, which would be mispredicted half of the time.
+                keep = np.int64(2 * lean < _draw(state) >> 30)
+                owed = (2 * keep - 1) * (version[a] == current)
+                rows[fronts], back[backs] = b + keep * (a - b), a + keep * (b - a)
+                fronts += 1
+                backs += 1
         for i in range(backs):
             rows[fronts + i] = back[i]
 

@@ -1,9 +1,9 @@
 """An epoch's plan as a function of seed, settings and sketches."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -123,8 +123,7 @@ class Planner:
         if self.rule.follows_last_order and last_order is not None and sketches is not None:
             places = np.full(self.count, -1)
             places[last_order] = np.arange(len(last_order))
-        one_tree = isinstance(self.rule, TreeBalance) and self.unit_rows == 1 and sketches is not None
-        vectors = None if one_tree and len(cuts) - 1 <= window_steps else view(sketches)
+        vectors = cache(partial(view, sketches))
 
         # No row may cross the step in which a source starts over, or it could repeat too early.
         at = np.minimum(np.searchsorted(cuts, restarts, side="right"), len(cuts) - 1)
@@ -133,20 +132,13 @@ class Planner:
             phase, phase_cuts = rows[cuts[low] : cuts[high]], cuts[low : high + 1] - cuts[low]
             steps = every(window_steps, high - low)
             edges = phase_cuts[steps]
-            rule: Rule | None = self.rule
-            if (self.mixer and high - low == 1) or (epoch == 0 and not self.shuffle_first):
-                rule, parts = None, iter(np.split(phase, edges[1:-1]))
-            elif len(edges) == 2 and one_tree:
-                parts = iter([phase])
-            elif self.stream_rows and len(edges) > 2:
-                parts = iter(np.split(self._stream(phase, edges, vectors, rng), edges[1:-1]))
-            elif one_tree:
-                assert vectors is not None
-                parts = TreeBalance().descend(vectors, phase, edges, sources, rng)
-            else:
-                phase = self._arrange(phase, phase_cuts, vectors, sources, places, rng)
-                rule, parts = None, iter(np.split(phase, edges[1:-1]))
-            for first, last, part in zip(steps[:-1], steps[1:], parts, strict=True):
+            rule = None
+            if not (self.mixer and high - low == 1) and (epoch or self.shuffle_first):
+                if self._orders_by_window(sketches, len(edges) - 1):
+                    rule, phase = self.rule, self._fill_windows(phase, edges, vectors, rng)
+                else:
+                    phase = self._arrange(phase, phase_cuts, vectors(), sources, places, rng)
+            for first, last, part in zip(steps[:-1], steps[1:], np.split(phase, edges[1:-1]), strict=True):
                 if rule is not None and places is not None:
                     part = part[np.argsort(places[part], kind="stable")]
                 yield Window(
@@ -161,6 +153,11 @@ class Planner:
                     group_steps=group_steps,
                     last=bool(low + last == len(cuts) - 1),
                 )
+
+    def _orders_by_window(self, sketches: Sketches | None, windows: int) -> bool:
+        """Whether each window can order its own rows. Otherwise the rule goes over all rows at once."""
+        tree = isinstance(self.rule, TreeBalance) and self.unit_rows == 1 and sketches is not None
+        return tree or bool(self.stream_rows and windows > 1)
 
     def _arrange(
         self,
@@ -177,17 +174,22 @@ class Planner:
             rows = rows[np.argsort(places[rows], kind="stable")]
         return arrange(self.rule, vectors, rows, cuts, sources, rng)
 
-    def _stream(
-        self, rows: np.ndarray, edges: np.ndarray, vectors: "Vectors | None", rng: np.random.Generator
+    def _fill_windows(
+        self, rows: np.ndarray, edges: np.ndarray, vectors: "Callable[[], Vectors | None]", rng: np.random.Generator
     ) -> np.ndarray:
-        """Fill each window with short runs of stored neighbours from all over the dataset.
+        """The top of the tree: fill each window with short runs of stored neighbours from all over the dataset.
 
-        A window then reads little more than its own rows from disk, and sorted input does no harm.
+        A window then reads little more than its own rows from disk or memory, and sorted input does no harm.
         """
+        if len(edges) == 2:
+            return rows
         size = max(int(edges[1]) // UNITS_PER_WINDOW, 1)
-        rows = np.roll(np.sort(rows), rng.integers(size))
+        rows = np.sort(rows, kind="stable")
+        if self.mixer and not self.stream_rows:
+            rows = rows[np.argsort(self.mixer.sources[rows], kind="stable")]
+        rows = np.roll(rows, rng.integers(size))
         strata = np.arange(len(rows) // size) // (4 * len(edges))
-        return _move_units(TreeBalance(), rows, size, edges, vectors, strata, None, rng)
+        return _move_units(TreeBalance(), rows, size, edges, vectors(), strata, None, rng)
 
 
 def _move_units(

@@ -1,6 +1,5 @@
 """The balance rules: which order to visit rows in, given their sketches."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -81,30 +80,6 @@ class TreeBalance(Rule):
         # Left sorted by norm, a batch would give all its hard rows to rank 0.
         kernels.shuffle_runs(rows, cuts, rng.random(len(rows)))
         return rows
-
-    def descend(
-        self,
-        vectors: "Vectors",
-        rows: np.ndarray,
-        cuts: np.ndarray,
-        strata: np.ndarray | None,
-        rng: np.random.Generator,
-    ) -> Iterator[np.ndarray]:
-        """Yield the parts between `cuts`, depth first: the first costs two passes, however many follow."""
-        from . import kernels
-
-        def parts(low: int, high: int) -> Iterator[np.ndarray]:
-            if high - low == 1:
-                yield rows[cuts[low] : cuts[high]]
-                return
-            middle = (low + high) // 2
-            halves, root = cuts[[low, middle, high]], np.array([0, 2])
-            kernels.split(*vectors.table, vectors.means, rows, halves, root, int(rng.integers(2**63)))
-            yield from parts(low, middle)
-            yield from parts(middle, high)
-
-        rows = self._queue(vectors, rows, cuts[[0, -1]], strata, rng)
-        return parts(0, len(cuts) - 1)
 
     @staticmethod
     def _queue(

@@ -6,7 +6,6 @@ import numpy as np
 
 MISSING = -1
 MAX_DIM = 65_536
-_CACHED_VALUES = 2**16
 
 
 def default_dim(rows: int) -> int:
@@ -28,16 +27,13 @@ class Sketches:
     @classmethod
     def encode(cls, vectors: np.ndarray, version: int = 0) -> "Sketches":
         """Quantize `[rows, dim]` vectors. A row with a non-finite value becomes missing."""
-        codes, scale = np.empty(vectors.shape, np.int8), np.empty(len(vectors), np.float32)
-        size = _CACHED_VALUES // vectors.shape[1]
         with np.errstate(all="ignore"):
-            for start in range(0, len(vectors), size):
-                block = np.asarray(vectors[start : start + size], np.float32)
-                scaled = np.abs(block)
-                # As integers, non-negative floats keep their order, with NaN last, and compare faster.
-                largest = scaled.view(np.int32).max(axis=1).view(np.float32)
-                np.multiply(block, (127 / largest)[:, None], out=scaled)
-                codes[start : start + size], scale[start : start + size] = np.rint(scaled, out=scaled), largest / 127
+            vectors = np.asarray(vectors, np.float32)
+            scaled = np.abs(vectors)
+            # As integers, non-negative floats keep their order, with NaN last, and compare faster.
+            largest = scaled.view(np.int32).max(axis=1).view(np.float32)
+            np.multiply(vectors, (127 / largest)[:, None], out=scaled)
+            codes, scale = np.rint(scaled, out=scaled).astype(np.int8, order="C"), largest / 127
         finite = np.isfinite(scale)
         unusable = ~finite | (scale < 1e-36)
         codes[unusable], scale[unusable] = 0, 0

@@ -41,6 +41,8 @@ class Vectors:
             starts = np.arange(0, len(sums), span)
             sizes = np.add.reduceat(known, cuts[starts], dtype=np.int64)
             expected = variance * (sizes * (count - sizes) / (count - 1)).sum()
-            measured = np.square(np.add.reduceat(sums, starts), dtype=np.float64).sum()
+            whole = len(sums) // span * span
+            totals = sums[:whole].reshape(-1, span, sums.shape[1]).sum(axis=1), sums[whole:].sum(axis=0)
+            measured = sum(np.square(total).sum(dtype=np.float64) for total in totals)
             ratios.append(float(measured / expected) if expected > 0 else np.nan)
         return ratios

@@ -11,9 +11,11 @@ from torch import nn
 from torch.utils.data import Sampler
 
 from ..epochs import snapshots
+from ..epochs.lane import Lane
 from ..epochs.leader import NO_METRICS, Leader
-from ..epochs.member import Member, encode
+from ..epochs.member import Member
 from ..epochs.messages import STATE_TIMEOUT_S, TIMEOUT_S, Briefing, Report, Snapshot
+from ..epochs.outbox import encode
 from ..epochs.schedule import Schedule
 from ..epochs.state import State, seal, unseal
 from ..order.checks import positive, whole
@@ -103,6 +105,7 @@ class OrderedSampler(Sampler[list[int]]):
         }
         self._leader = Leader(planner)  # only rank 0's is used
         self._schedule: Schedule | None = None
+        self._ahead = Lane("planner", backlog=1)
         self._sent: _Sent = []
         self._member = Member(seed, True, lambda parts: self._sent.append(encode(parts)), counted=True)
         if getattr(lossfunc, "reduction", None) == "sum":
@@ -166,6 +169,7 @@ class OrderedSampler(Sampler[list[int]]):
         snapshot = unseal(state, self._identity)
 
         def answer(values: list[None]) -> list[Any]:
+            self._ahead.settle()
             snapshots.restore(self._leader, snapshot)
             return self._plan()
 
@@ -200,6 +204,7 @@ class OrderedSampler(Sampler[list[int]]):
         self._adopt(self._group.ask(f"{call} with {self._batching}", (self._take_sent(), report), answer))
 
     def _record(self, values: list[tuple[_Sent, Report | None]]) -> list[Report]:
+        self._ahead.settle()
         for sent, _ in values:
             for positions, sketches in sent:
                 assert self._schedule is not None
@@ -210,6 +215,7 @@ class OrderedSampler(Sampler[list[int]]):
         self._schedule = schedule = self._leader.schedule(self._batching)
         rest = schedule.plan.after(schedule.first_step)
         start = len(schedule.plan.rows) - len(rest.rows)
+        self._ahead.post(self._leader.prepare, schedule)
         return [
             (self._leader.briefing(schedule, rank), rest.shard(rank, start), self._leader.progress.metrics)
             for rank in range(self._group.size)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
+import torch.distributed as dist
 from torch import nn
 
 from .bases import WIDTH
@@ -13,6 +14,7 @@ from .factors import Factors, Lookup
 from .layers import LayerRule, rule_for
 
 MAX_WEIGHTS = 4
+_SMALL_MODEL, _SHALLOW_MODEL = 2**21, 6  # parameters, layers
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,13 @@ def choose(model: nn.Module, layers: Iterable[str | nn.Module] | str | None) -> 
         picks = np.linspace(len(groups) - 1, 0, min(MAX_WEIGHTS, len(groups))).round().astype(int)
         groups = [groups[pick] for pick in picks[::-1]]
     return [Choice(layer, rule, slot) for slot, group in enumerate(groups) for layer, rule in group]
+
+
+def favourite(slots: int, model: nn.Module) -> int | None:
+    """In a small model, where each hook weighs most, the last hidden layer orders nearly as well as all do."""
+    small = sum(parameter.numel() for parameter in model.parameters()) <= _SMALL_MODEL
+    layers = sum(rule_for(layer) is not None for layer in model.modules())
+    return slots - 2 if small and slots >= 3 and layers <= _SHALLOW_MODEL else None
 
 
 def _weight(layer: nn.Module, rule: LayerRule) -> object | None:
@@ -97,7 +106,7 @@ class Work:
 
 
 def sketch_interval(model: nn.Module, work: Work, dim: int, on_cpu: bool) -> int:
-    """Epochs between fresh sketches that keep their estimated cost near a twentieth of the run.
+    """Epochs between fresh sketches: more of them, the larger the share of a step that sketching takes.
 
     The constants are rough microseconds on current hardware.
     """
@@ -106,5 +115,7 @@ def sketch_interval(model: nn.Module, work: Work, dim: int, on_cpu: bool) -> int
     flops_per_us = 1e5 if on_cpu else 2e7
     model_flops = work.layer_flops * max(size / max(work.weights, 1), 1)
     step = 100 + 25 * len(parameters) + (model_flops + 40 * size) / flops_per_us
-    sketch = (20 if on_cpu else 60) * work.calls + work.rows * dim / 600 + 2 * work.sketch_flops / flops_per_us
-    return min(math.ceil(sketch / step / 0.05), 3)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        step += 700 + size / 250 if on_cpu else 100  # the all-reduce
+    sketch = (20 if on_cpu else 60) * (work.calls + 2) + work.rows * dim / 300 + 2 * work.sketch_flops / flops_per_us
+    return 1 + sum(sketch / step > share for share in (0.04, 0.1, 0.4))

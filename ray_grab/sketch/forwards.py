@@ -1,21 +1,22 @@
 """Which forward pass a layer's call is part of."""
 
-from dataclasses import dataclass, field
+import threading
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from . import origin
-from .factors import Factors
 from .ledger import Claim, Ledger
+from .tile import Entry
 
 _AUTOGRAD = ModuleTracker()
 
 
 @dataclass(eq=False, slots=True)
 class Forward:
-    """One forward pass, and what the backward pass through it left behind."""
+    """One forward pass."""
 
     forwards: "Forwards"
     claim: Claim
@@ -25,8 +26,7 @@ class Forward:
     postponed: bool = False  # layers ran without gradients, and a checkpoint may run them again
     has_gradient: bool = False
     scale: Tensor | float = 1.0  # undoes the scaling of the loss
-    waiting: dict[tuple[int, bool, int], Factors] = field(default_factory=dict)
-    projected: list[tuple[slice, Tensor]] = field(default_factory=list)
+    entry: Entry | None = None  # its place in a tile, while that is open
 
 
 class Forwards:
@@ -36,9 +36,11 @@ class Forwards:
         self.ledger = ledger
         self._time_major = time_major
         self.current: Forward | None = None
+        self.thread: int | None = None  # that runs the model
         self._delivered = 0  # batches, when the current one began
 
     def begin(self, inputs: Any) -> None:
+        self.thread = threading.get_ident()
         tensors = list(origin.tensors(inputs))
         before, claim = self.current, self.ledger.claim(tensors)
         self.current, self._delivered = None, len(self.ledger.batches)

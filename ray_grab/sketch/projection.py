@@ -44,8 +44,8 @@ class Projection:
         inputs = project(right, bases[1][:-1])
         return [project(left, bases[0]), inputs.add_(bases[1][-1]) if bias else inputs]
 
-    def sketch(self, factors: Factors) -> Tensor:
-        left, right = self._project(*factors[:3], self._bases)
+    def sketch(self, factors: Factors, rows: slice = slice(None)) -> Tensor:
+        left, right = (side[rows] for side in self._project(*factors[:3], self._bases))
         if left.shape[1] == 1:
             products = left[:, 0].index_select(1, self._picks[0]).mul_(right[:, 0].index_select(1, self._picks[1]))
         else:
@@ -53,16 +53,15 @@ class Projection:
         return products.mul_(self._weights)
 
     def moments(self, factors: Factors, scale: Tensor | float) -> dict[str, Tensor]:
-        """This step's terms of the moments; zeros if any is not finite."""
+        """This step's terms of the moments. An overflow spoils all of a term, which then counts as zero."""
         left, right = self._project(*factors[:3], self._probes)
         positions = left.shape[1]
         rows = min(len(left), max(_MOMENT_VALUES // (positions * max(self.lengths)), 1))
         left, right = left[:rows] * scale, right[:rows] / positions
         constant = right.sum((0, 1))[None] * factors.bias
         terms = [
-            transposed_product(factors.left, left) * scale,
+            transposed_product(factors.left, left).mul_(scale),
             torch.cat([transposed_product(factors.right, right), constant]),
         ]
-        finite = (terms[0].sum() + terms[1].sum()).isfinite()
-        named = {side: torch.where(finite, term, 0) for side, term in zip(SIDES, terms, strict=True)}
-        return {**named, "rows": finite * float(rows)}
+        named = {side: term.nan_to_num_(0, 0, 0) for side, term in zip(SIDES, terms, strict=True)}
+        return {**named, "rows": left.new_full((), rows)}

@@ -1,6 +1,8 @@
 """Follows a model through a pass, and hands out its rows' sketches."""
 
+import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -9,12 +11,16 @@ from torch import Tensor, nn
 from ..order.checks import whole
 from ..order.sketches import MAX_DIM
 from . import axes
-from .choice import Choice, Work, choose, sketch_interval
+from .choice import Choice, Work, choose, favourite, sketch_interval
 from .forwards import Forward, Forwards
 from .hooks import LayerHook, ModelHook
 from .ledger import Claim, Ledger
+from .rigging import Registration, Rigging
+from .roster import Roster
 from .scaling import Unscaler
 from .sketcher import Sketcher
+
+_MODEL = -1  # the key of the hook on the model itself
 
 
 class Watcher:
@@ -22,9 +28,10 @@ class Watcher:
 
     Args:
         model: Plain, or wrapped by DDP, FSDP or `torch.compile`.
-        layers: Modules or their names, or `"all"`. By default up to four weights, chosen by cost.
-        dim: Coordinates in a sketch, and bytes kept for each row. By default 512, or less for many rows.
-        every: Epochs from one set of fresh sketches to the next. By default 1 to 3, chosen by cost.
+        layers: Modules or their names, or `"all"`. By default one to four weights, chosen by cost.
+        dim: Coordinates in a sketch, and bytes kept for each row. By default 512, or less for many rows
+            or few layers.
+        every: Epochs from one set of fresh sketches to the next. By default 1 to 4, chosen by cost.
         reduction: Whether the loss is the `"mean"` or the `"sum"` over a batch's rows.
         batch_first: Whether activations have the batch on their first axis, where shapes cannot tell.
         scaler: The loop's `GradScaler`. Under float16 it is found without being named.
@@ -53,25 +60,30 @@ class Watcher:
         self._device = torch.device("cpu")
         self._work = Work()
         self._measured: Claim | None = None
-        self._handles: list[torch.utils.hooks.RemovableHandle] = []
-        self.slots = self._attach(layers)
         self._time_major = any(getattr(module, "batch_first", True) is False for module in model.modules())
-        self._handles.append(model.register_forward_pre_hook(ModelHook(self), with_kwargs=True))
-        # Code that is compiled already would never call the new hooks.
-        torch.compiler.reset()
+        registrations = self._hooks(layers)
+        self.slots = len(registrations)
+        self._favourite = favourite(self.slots, model) if layers is None else None
+        registrations[_MODEL] = [partial(model.register_forward_pre_hook, ModelHook(self), with_kwargs=True)]
+        self._rigging = Rigging(registrations)
 
-    def _attach(self, layers: Iterable[str | nn.Module] | str | None) -> int:
-        choices = choose(self._model, layers)
-        for choice in choices:
+    def _hooks(self, layers: Iterable[str | nn.Module] | str | None) -> dict[int, list[Registration]]:
+        """How to register each slot's hooks."""
+        hooks: dict[int, list[Registration]] = {}
+        for choice in choose(self._model, layers):
             # First in line, because another hook may replace the layer's output.
-            hook = LayerHook(self, choice)
-            self._handles.append(choice.layer.register_forward_hook(hook, with_kwargs=True, prepend=True))
-        return choices[-1].slot + 1
+            register = partial(choice.layer.register_forward_hook, with_kwargs=True, prepend=True)
+            hooks.setdefault(choice.slot, []).append(partial(register, LayerHook(self, choice)))
+        return hooks
+
+    @property
+    def useful_dim(self) -> int:
+        """One or two weights have few directions that matter, and a short sketch is cheaper."""
+        return 64 << min(self.slots, 10)
 
     def remove(self) -> None:
         """Take the hooks off the model."""
-        for handle in self._handles:
-            handle.remove()
+        self._rigging.take_off()
         self.attached = False
         self.stop()
 
@@ -79,9 +91,19 @@ class Watcher:
         """Follow a pass. Its `sampled` steps go into the next bases; if `fresh`, all steps are sketched."""
         self._forwards = Forwards(ledger, self._time_major) if self.attached else None
         self.sketcher, self._fresh, self._sampled = sketcher, fresh, sampled
+        self._roster = Roster(self.slots, self._favourite, sketcher.bases)
+        self.next_step()
 
     def stop(self) -> None:
         self._forwards = None
+
+    def next_step(self) -> None:
+        """Called between steps."""
+        self._roster.end_step()
+        if self._forwards is not None:
+            wanted = self._roster.hooked | {_MODEL} if self.following() else frozenset()
+            # Taking a hook off while another thread runs the model could break that call.
+            self._rigging.keep(wanted, may_remove=self._forwards.thread == threading.get_ident())
 
     def following(self) -> Forwards | None:
         """None while nothing is due and the loop's place is known without looking."""
@@ -93,21 +115,24 @@ class Watcher:
 
     def receive(self, forward: Forward, choice: Choice, inputs: tuple[Any, ...], grad: Tensor) -> None:
         """Take one call of a layer, once the gradient of its output is known."""
-        if not self._open(forward, grad):
-            return
+        if self._open(forward, grad):
+            self._roster.offer(choice.slot, partial(self._take, forward, choice, inputs, grad))
+
+    def _take(self, forward: Forward, choice: Choice, inputs: tuple[Any, ...], grad: Tensor) -> bool:
         claim = forward.claim
         factors = choice.rule.factors(choice.layer, inputs, grad)
         layout = axes.Layout(claim.rows, claim.origin.step is not None, self._batch_first, self._time_major)
         factors = factors and axes.rows_first(factors, layout)
         if factors is None:
-            return
+            return False
         if self._measured is None or self._measured is claim:
             self._measured = claim
             self._work.add(factors)
-        if self._fresh:
-            self.sketcher.add(forward, choice.slot, factors, grad.device)
+        if forward.entry is not None:
+            self.sketcher.add(forward.entry, choice.slot, factors, grad.device)
         if claim.step in self._sampled:
             self.sketcher.sample(forward, choice.slot, factors, grad.device)
+        return True
 
     def _open(self, forward: Forward, grad: Tensor) -> bool:
         """Note a forward pass's first gradient. Returns whether its gradients are wanted."""

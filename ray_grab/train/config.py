@@ -141,7 +141,7 @@ class GraBDataConfig(DataConfig):
         for name in datasets.keys() - others.keys():
             # It starts while the dataset is read.
             actor = Coordinator.options(scheduling_strategy="DEFAULT")  # type: ignore[attr-defined]
-            coordinator = actor.remote(world_size, self._timeout_s, self._rule)
+            coordinator = actor.remote(world_size, self._timeout_s)
             try:
                 spec = self._set_up(name, datasets[name], world_size, nodes, coordinator)
             except BaseException:
@@ -162,7 +162,7 @@ class GraBDataConfig(DataConfig):
         dataset.context.execution_options = self._resolve_execution_options(name)
         share = self._fraction and self._fraction * min(capacities(nodes))
         data = ingest(name, dataset, ranks, nodes, self._wanted, share, coordinator, self._timeout_s)
-        if data.spilled and share is None:
+        if data.spilled:
             logger.warning(
                 "Dataset %r takes over half of the object store, so the rest is read from local disk. If it is "
                 "larger than memory, max_object_store_memory_fraction makes that much faster.",

@@ -19,7 +19,6 @@ from ..epochs.leader import Leader
 from ..epochs.messages import STATE_TIMEOUT_S, Briefing, Report, Snapshot
 from ..epochs.schedule import Schedule
 from ..order.planner import WINDOW_ROWS, Planner
-from ..order.rules import Rule
 from ..order.sketches import Sketches
 from ..order.steps import Batching, Plan, Shard
 from ..order.window import warm_up
@@ -56,8 +55,7 @@ class _Epoch:
 class Coordinator:
     """All work on the leader runs on one thread, in the order of the calls that caused it."""
 
-    def __init__(self, ranks: int, timeout_s: float, rule: Rule) -> None:
-        threading.Thread(target=warm_up, args=(rule,), daemon=True).start()
+    def __init__(self, ranks: int, timeout_s: float) -> None:
         self._attendance = Attendance(ranks, timeout_s)
         self._thread = ThreadPoolExecutor(1)
         self._spreader = Spreader()
@@ -69,6 +67,13 @@ class Coordinator:
     async def set_up(self, planner: Planner, ids: np.ndarray | None) -> None:
         self._leader = Leader(planner, disk.zeros if planner.stream_rows else np.zeros)
         self._ids, self._epoch = ids, _Epoch(0)
+
+    async def hold(self, refs: dict[int, ray.ObjectRef]) -> None:
+        """Keep a small dataset's blocks alive, unread, for as long as this actor lives."""
+        self._refs = refs
+
+    async def refs(self) -> dict[int, ray.ObjectRef]:
+        return self._refs
 
     async def lifetime(self) -> None:
         """Never returns. Its result fails when either the caller or this actor dies."""
@@ -136,7 +141,13 @@ class Coordinator:
                     "with the same batch_size, drop_last and max_cost."
                 )
         self._attendance.check()
-        self._epoch.joined[rank] = batching
+        first, self._epoch.joined[rank] = not self._epoch.joined, batching
+        if first and self._epoch.number == 0:
+            # No sooner, because it would hold up the first batch.
+            threading.Thread(target=warm_up, args=(self._leader.planner.rule,), daemon=True).start()
+        if first:
+            # If this fails, so will the same work when that epoch begins.
+            self._thread.submit(self._leader.prepare, await self._epoch.schedule(), self._spreader.map)
 
     async def record(self, positions: np.ndarray, sketches: Sketches) -> None:
         await self._run(self._leader.record, await self._epoch.schedule(), positions, sketches)

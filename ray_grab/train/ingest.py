@@ -9,16 +9,18 @@ import numpy as np
 import pyarrow as pa
 import ray
 from ray.data import Dataset, ExecutionResources, Schema
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.data.dataset import MaterializedDataset
 
 from .background import prefetch
 from .blocks import access, concat
 from .columns import Wanted
-from .store import Reader, RowStore
+from .keepers import Here, OnNodes, Piece
+from .store import Reader
 
 MAX_ROWS = 500_000_000
 _BLOCK_BYTES = 64 * 2**20
 _MAX_JOINED = 1024  # input blocks in one stored block
+_SMALL_BYTES = 128 * 2**20  # packed in less time than a store takes to start
 _IN_MEMORY_SHARE = 0.5  # of a node's object store; further rows go to its disk
 
 
@@ -31,14 +33,6 @@ class Ingested:
     schema: Schema
     digest: int
     columns: pa.Table
-
-
-@dataclass(frozen=True)
-class _Piece:
-    refs: list[ray.ObjectRef]
-    start: int
-    stop: int
-    size: int
 
 
 def capacities(nodes: list[str]) -> list[float]:
@@ -67,13 +61,36 @@ def ingest(
     timeout_s: float,
 ) -> Ingested:
     """Spread the rows over `nodes`. With a `share`, in bytes, of each object store, all go to disk."""
-    stores = [
-        RowStore.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(  # type: ignore[attr-defined]
-            wanted, coordinator
-        )
-        for node in nodes
-    ]
+    room = np.array(capacities(nodes)) * _IN_MEMORY_SHARE
     block_bytes = _BLOCK_BYTES if share is None else min(_BLOCK_BYTES, int(share / 16))
+    small = isinstance(dataset, MaterializedDataset) and dataset.size_bytes() <= min(_SMALL_BYTES, room[0])
+    keeper = (
+        Here(wanted, coordinator)
+        if small and share is None and len(nodes) == 1
+        else OnNodes(wanted, coordinator, nodes, room if share is None else None)
+    )
+    _limit(dataset, share, block_bytes)
+    count = size = 0
+    for piece in _pieces(_bundles(name, dataset, ranks, timeout_s), block_bytes, len(nodes)):
+        count, size = piece.end_row, size + piece.size
+        if count > MAX_ROWS:
+            break
+        keeper.add(piece)
+    check_count(name, count, ranks)
+    reader, receipts = keeper.seal()
+    return Ingested(
+        reader=reader,
+        count=count,
+        size_bytes=size,
+        spilled=keeper.spilled,
+        # Joining the samples also refuses, now, types that would clash in some later batch.
+        schema=Schema(access(concat([receipt.sample for receipt in receipts])).schema()),
+        digest=sum(receipt.digest for receipt in receipts) % 2**64,
+        columns=pa.concat_tables([pa.table(r.columns) for r in receipts], promote_options="permissive"),
+    )
+
+
+def _limit(dataset: Dataset, share: float | None, block_bytes: int) -> None:
     context = dataset.context
     context.execution_options.preserve_order = True
     if share is not None:
@@ -83,36 +100,6 @@ def ingest(
         context.execution_options.resource_limits = ExecutionResources.for_limits(
             limits.cpu, limits.gpu, bound, limits.memory
         )
-
-    room = np.array(capacities(nodes)) * _IN_MEMORY_SHARE
-    filled = np.zeros(len(nodes))
-    starts, homes, receipts = [0], [], []
-    for piece in _pieces(_bundles(name, dataset, ranks, timeout_s), block_bytes, len(nodes)):
-        home = int(np.argmin(filled / room))
-        filled[home] += piece.size
-        on_disk = share is not None or filled[home] > room[home]
-        receipts.append(stores[home].add.remote(starts[-1], piece.start, piece.stop, on_disk, *piece.refs))
-        starts.append(starts[-1] + piece.stop - piece.start)
-        homes.append(home)
-        if starts[-1] > MAX_ROWS:
-            break
-        if len(receipts) >= 2 * len(nodes):
-            receipts[-2 * len(nodes)] = ray.get(receipts[-2 * len(nodes)])
-    check_count(name, starts[-1], ranks)
-    receipts = [ray.get(receipt) if isinstance(receipt, ray.ObjectRef) else receipt for receipt in receipts]
-    ray.get([store.seal.remote() for store in stores])
-    spilled = bool((filled > room).any())
-    shared = len(nodes) == 1 and share is None and not spilled
-    return Ingested(
-        reader=Reader(stores, np.array(starts[:-1]), np.array(homes), shared),
-        count=starts[-1],
-        size_bytes=int(filled.sum()),
-        spilled=spilled,
-        # Joining the samples also refuses, now, types that would clash in some later batch.
-        schema=Schema(access(concat([receipt.sample for receipt in receipts])).schema()),
-        digest=sum(receipt.digest for receipt in receipts) % 2**64,
-        columns=pa.concat_tables([pa.table(r.columns) for r in receipts], promote_options="permissive"),
-    )
 
 
 def _bundles(name: str, dataset: Dataset, ranks: int, timeout_s: float) -> Iterator[Any]:
@@ -131,15 +118,16 @@ def _bundles(name: str, dataset: Dataset, ranks: int, timeout_s: float) -> Itera
         ) from None
 
 
-def _pieces(bundles: Iterator[Any], block_bytes: int, nodes: int) -> Iterator[_Piece]:
+def _pieces(bundles: Iterator[Any], block_bytes: int, nodes: int) -> Iterator[Piece]:
     """Join small blocks and cut large ones."""
     refs: list[ray.ObjectRef] = []
-    rows = size = total = 0
+    first_row = rows = size = total = 0
 
-    def cut() -> Iterator[_Piece]:
+    def cut() -> Iterator[Piece]:
         parts = min(max(round(size / block_bytes), 1), rows)
         for part in range(parts):
-            yield _Piece(refs, rows * part // parts, rows * (part + 1) // parts, size // parts)
+            start, stop = rows * part // parts, rows * (part + 1) // parts
+            yield Piece(refs, first_row + start, start, stop, size // parts)
 
     for bundle in bundles:
         for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
@@ -151,5 +139,5 @@ def _pieces(bundles: Iterator[Any], block_bytes: int, nodes: int) -> Iterator[_P
             target = block_bytes if nodes == 1 else min(block_bytes, total / (2 * nodes))
             if size >= target * 0.75 or len(refs) == _MAX_JOINED:
                 yield from cut()
-                refs, rows, size = [], 0, 0
+                refs, first_row, rows, size = [], first_row + rows, 0, 0
     yield from cut()

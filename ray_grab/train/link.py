@@ -2,8 +2,6 @@
 
 import threading
 import uuid
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
@@ -11,16 +9,14 @@ from weakref import WeakSet
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from ..epochs.member import Vectors, encode
-
-_MAX_UNSENT = 64
+from ..epochs.lane import Lane
+from ..epochs.outbox import Vectors, encode
 
 
 class Link:
     def __init__(self, coordinator: Any, rank: int) -> None:
         self._coordinator, self._rank = coordinator, rank
-        self._sender = ThreadPoolExecutor(1, "ray_grab sketches")
-        self._sending: deque[Future[None]] = deque()
+        self._sender = Lane("sender", backlog=64)
         self._holders: WeakSet[threading.Thread] = WeakSet()
 
     def call(self, method: str, *args: Any) -> Any:
@@ -51,11 +47,8 @@ class Link:
 
     def send(self, parts: Vectors) -> None:
         """Encode and send sketches, off the training thread."""
-        self._sending.append(self._sender.submit(lambda: self.call("record", *encode(parts))))
-        while self._sending and (self._sending[0].done() or len(self._sending) > _MAX_UNSENT):
-            self._sending.popleft().result()
+        self._sender.post(lambda: self.call("record", *encode(parts)))
 
     def settle(self) -> None:
         """Wait until all sketches have arrived."""
-        while self._sending:
-            self._sending.popleft().result()
+        self._sender.settle()

@@ -18,7 +18,8 @@ from ray.data import DataContext, DataIterator, Schema
 from ray.data.iterator import _IterableFromIterator
 from ray.train.utils import _in_ray_train_worker
 
-from ..epochs.member import Member, Vectors
+from ..epochs.member import Member
+from ..epochs.outbox import Vectors
 from ..epochs.state import State, seal, unseal
 from ..order.checks import whole
 from ..order.steps import Batching, Shard
@@ -282,6 +283,7 @@ class OrderedShard(DataIterator):
     def _load(self, state: State, identity: dict[str, Any], warm: bool) -> dict[str, int]:
         snapshot, rank = unseal(state, identity), self._spec.rank
         self._link.attend()
+        self._member.settle()
         self._link.settle()
         self._epoch, counts = self._link.call("load", rank, state["checksum"], None if rank else snapshot, warm)
         self._member.leave()

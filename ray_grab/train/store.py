@@ -3,6 +3,7 @@
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,15 @@ class Receipt:
     columns: dict[str, pa.ChunkedArray]
 
 
+def pack(wanted: Wanted, first_row: int, start: int, stop: int, blocks: list[Block]) -> tuple[Rows, Receipt]:
+    """Rows `start` to `stop` of the joined blocks."""
+    block = access(concat(blocks)).slice(start, stop, copy=False)
+    table = access(block).to_arrow()
+    columns = wanted.read(block, table)
+    identifying = table if wanted.id is None else table.select([wanted.id])
+    return Rows.pack(block), Receipt(access(block).take([0]), digest(identifying, first_row), columns)
+
+
 @ray.remote(num_cpus=0, max_concurrency=16)  # type: ignore[call-overload]
 class RowStore:
     def __init__(self, wanted: Wanted, coordinator: Any) -> None:
@@ -56,18 +66,13 @@ class RowStore:
         threading.Thread(target=_outlive, args=(coordinator, actor), daemon=True).start()
 
     def add(self, first_row: int, start: int, stop: int, on_disk: bool, *blocks: Block) -> Receipt:
-        """Store rows `start` to `stop` of the joined blocks."""
-        block = access(concat(list(blocks))).slice(start, stop, copy=False)
-        rows = Rows.pack(block)
+        rows, receipt = pack(self._wanted, first_row, start, stop, list(blocks))
         if on_disk:
             self._blocks[first_row] = disk.move_out(rows)
         else:
             self._refs[first_row] = ray.put(rows)
             self._blocks[first_row] = ray.get(self._refs[first_row])
-        table = access(block).to_arrow()
-        columns = self._wanted.read(block, table)
-        identifying = table if self._wanted.id is None else table.select([self._wanted.id])
-        return Receipt(access(block).take([0]), digest(identifying, first_row), columns)
+        return receipt
 
     def seal(self) -> None:
         self._shelf = Shelf(self._blocks)
@@ -86,23 +91,34 @@ def _outlive(coordinator: Any, actor: Any) -> None:
 
 
 @dataclass
-class Reader:
-    """Gathers rows by number. A rank pulls only its own rows from other nodes."""
+class SharedReader:
+    """Gathers rows by number, in place, from the object store of the one node."""
+
+    holder: Any  # an actor with `refs`: when it ends, the rows are freed
+
+    @cached_property
+    def _shelf(self) -> Shelf:
+        refs = ray.get(self.holder.refs.remote())
+        return Shelf(dict(zip(refs, ray.get(list(refs.values())), strict=True)))
+
+    def gather(self, rows: np.ndarray) -> Rows:
+        return self._shelf.gather(rows)
+
+
+@dataclass
+class RemoteReader:
+    """Gathers rows by number from the stores. A rank pulls only its own rows from other nodes."""
 
     stores: list[Any]
     starts: np.ndarray  # each block's first row
     homes: np.ndarray  # each block's store
-    shared: bool  # all rows are in the object store of the one node: read them in place
-    _shelf: Shelf | None = None
 
     def gather(self, rows: np.ndarray) -> Rows:
-        if self.shared:
-            if self._shelf is None:
-                refs = ray.get(self.stores[0].refs.remote())
-                self._shelf = Shelf(dict(zip(refs, ray.get(list(refs.values())), strict=True)))
-            return self._shelf.gather(rows)
         homes = self.homes[np.searchsorted(self.starts, rows, side="right") - 1]
         places = runs(homes)
         pieces = ray.get([self.stores[homes[run[0]]].gather.remote(rows[run]) for run in places])
         # Merging also copies, so that no batch keeps a piece of the object store in use.
         return merge([(piece, np.arange(len(run)), run) for piece, run in zip(pieces, places, strict=True)])
+
+
+Reader = SharedReader | RemoteReader
