@@ -28,10 +28,13 @@ STREAMING = {"max_object_store_memory_fraction": FRACTION}
 
 
 class PeakUse:
-    """Samples the object store's use ten times a second."""
+    """Samples the object store ten times a second.
+
+    Ray frees released objects once a second, or as soon as it needs their room. `occupied` counts those too.
+    """
 
     def __enter__(self) -> "PeakUse":
-        self.peak, self._running = 0, True
+        self.held, self.occupied, self.spilled, self._running = 0, 0, 0, True
         self._thread = threading.Thread(target=self._sample)
         self._thread.start()
         return self
@@ -39,7 +42,10 @@ class PeakUse:
     def _sample(self) -> None:
         state = get_state_from_address()
         while self._running:
-            self.peak = max(self.peak, get_memory_info_reply(state).store_stats.object_store_bytes_used)
+            stats = get_memory_info_reply(state).store_stats
+            self.held = max(self.held, stats.object_store_bytes_primary_copy)
+            self.occupied = max(self.occupied, stats.object_store_bytes_used)
+            self.spilled = stats.spilled_bytes_total
             time.sleep(0.1)
 
     def __exit__(self, *_: object) -> None:
@@ -61,7 +67,7 @@ def speed(_: Path) -> list[dict[str, Any]]:
             "contender": name,
             "rows_per_s": rows / np.median(times[1:]),
             "epochs": epochs,
-            "memory_growth_mb": (memory[-1] - memory[1]) / 1e6,
+            "memory_mb": [round(size / 1e6) for size in memory[1::3]],
             "disk_growth_mb": (disk[-1] - disk[1]) / 1e6,
         }
 
@@ -73,10 +79,9 @@ def speed(_: Path) -> list[dict[str, Any]]:
             with local_ray(log_to_driver=False, object_store_memory=STORE_BYTES), PeakUse() as use:
                 dataset = ray.data.read_parquet(folder)
                 entry = (dataset, STREAMING) if name == "ours" else (dataset.random_shuffle(), None)
-                results.append(
-                    {**fit(partial(loop, name, epochs), {name: entry}), "peak_share": use.peak / STORE_BYTES}
-                )
-                print(results[-1], flush=True)
+                result = fit(partial(loop, name, epochs), {name: entry})
+            shares = {f"{kind}_share": getattr(use, kind) / STORE_BYTES for kind in ("held", "occupied", "spilled")}
+            results.append(result | shares)
     return results
 
 

@@ -92,7 +92,7 @@ def pool(
 def _lean(
     codes: np.ndarray, scale: np.ndarray, a: int, b: int,
     total: np.ndarray, step: np.ndarray, owed: float, bound: float,
-) -> tuple[int, float]:  # fmt: skip
+) -> tuple[np.int32, float]:  # fmt: skip
     """Add `owed * step` to `total`, and set `step` to row `a` less row `b`.
 
     Returns a positive multiple of their inner product, and a bound on the coordinates of
@@ -121,7 +121,7 @@ def _aligned_zeros(size: int) -> np.ndarray:
 
 
 @inlined
-def _draw(state: np.ndarray) -> int:
+def _draw(state: np.ndarray) -> np.int64:
     """31 random bits."""
     state[0] = state[0] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)
     return np.int64(state[0] >> np.uint64(33))
@@ -176,7 +176,7 @@ def split(
             elif held < 0:
                 held = b
             else:
-                a, held, lean = held, -1, 0
+                a, held, lean = held, -1, np.int32(0)
                 if version[a] == current:
                     lean, bound = _lean(codes, scale, a, b, total, step, owed, bound)
                 # Written without a branch, which would be mispredicted half of the time.
