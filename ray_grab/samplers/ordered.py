@@ -23,6 +23,7 @@ from ..order.planner import Planner
 from ..order.rules import MeanBalance, PairBalance, Rule, TreeBalance
 from ..order.sketches import Sketches
 from ..order.steps import Batching, Shard
+from ..order.window import warm_up
 from ..sketch.batch_watcher import BatchWatcher
 from ..sketch.watcher import Watcher
 from .group import Group, length
@@ -215,6 +216,9 @@ class OrderedSampler(Sampler[list[int]]):
         self._schedule = schedule = self._leader.schedule(self._batching)
         rest = schedule.plan.after(schedule.first_step)
         start = len(schedule.plan.rows) - len(rest.rows)
+        if self._leader.table is not None:
+            # A loader's worker, forked while the other thread loads Numba, would inherit its locks held.
+            warm_up(self._leader.planner.rule)
         self._ahead.post(self._leader.prepare, schedule)
         return [
             (self._leader.briefing(schedule, rank), rest.shard(rank, start), self._leader.progress.metrics)

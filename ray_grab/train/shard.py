@@ -1,14 +1,11 @@
 """The iterator that `ray.train.get_dataset_shard` returns for an ordered dataset."""
 
 import logging
-import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import ray
 import ray.train
 import torch
 from numpy.typing import ArrayLike
@@ -18,15 +15,13 @@ from ray.data import DataContext, DataIterator, Schema
 from ray.data.iterator import _IterableFromIterator
 from ray.train.utils import _in_ray_train_worker
 
-from ..epochs.member import Member
-from ..epochs.outbox import Vectors
 from ..epochs.state import State, seal, unseal
 from ..order.checks import whole
-from ..order.steps import Batching, Shard
+from ..order.steps import Batching
 from ..sketch.watcher import Watcher
 from .batches import Recipe, first_row
 from .feed import Feed
-from .link import Link
+from .passes import Passes
 from .tensors import Dtypes, torch_recipe
 
 logger = logging.getLogger("ray.train.ray_grab")
@@ -56,15 +51,6 @@ class ShardSpec:
     context: DataContext
 
 
-@dataclass
-class _Pass:
-    batching: Batching
-    joined: bool = False
-    abandoned: bool = False
-    planned: int = 0  # steps in the windows fetched so far
-    all_planned: bool = False
-
-
 class OrderedShard(DataIterator):
     """This rank's rows in the planned order. One pass over it is one epoch.
 
@@ -74,46 +60,38 @@ class OrderedShard(DataIterator):
 
     def __init__(self, spec: ShardSpec) -> None:
         self._spec = spec
-        self._link = Link(spec.coordinator, spec.rank)
-        self._member = Member(spec.seed, spec.needs_sketches, self._send)
-        self._pass: _Pass | None = None
-        self._epoch, self._started = 0, False
-        self._rows, self._waited_s = 0, 0.0
+        self._passes = Passes(spec.coordinator, spec.rank, spec.feed, spec.seed, spec.needs_sketches)
+        self._started = False
 
     def __getstate__(self) -> ShardSpec:
         return self._spec
 
     def __setstate__(self, spec: ShardSpec) -> None:
         OrderedShard.__init__(self, spec)
-        self._link.attend()
+        self._passes.link.attend()
 
     @property
     def epoch(self) -> int:
         """The epoch that the next batch belongs to, from 0."""
-        current, member = self._pass, self._member
-        if current is None:
-            return self._epoch
-        spent = current.all_planned and len(member.ledger.batches) == current.planned
-        return self._epoch + (self._in_epoch() if current.abandoned else spent)
+        return self._passes.epoch
 
     def watch(self, model: torch.nn.Module, **options: Any) -> Watcher:
         """Sketch this model's per-example gradients from now on. The options are those of `Watcher`."""
         watcher = Watcher(model, **options)
-        self._member.watch(watcher)
+        self._passes.member.watch(watcher)
         return watcher
 
     def report_sketches(self, array: ArrayLike | torch.Tensor) -> None:
         """Give your own `[rows, dim]` vectors for the batch received last. Non-finite rows count as missing."""
-        self._member.report_sketches(array)
+        self._passes.member.report_sketches(array)
 
     def metrics(self) -> dict[str, float]:
         """Plain numbers for `ray.train.report`, about the last finished epoch."""
-        self._close_if_done()
-        figures = self._link.call("metrics", self._epoch)
-        return {**figures, "preprocessor_tasks": self._spec.feed.spreader.tasks, "data_wait_s": self._waited_s}
+        figures, tasks = self._passes.metrics(), self._spec.feed.spreader.tasks
+        return {**figures, "preprocessor_tasks": tasks, "data_wait_s": self._passes.waited_s}
 
     def stats(self) -> str:
-        figures = {"epoch": self.epoch, "rows_delivered": self._rows, **self.metrics()}
+        figures = {"epoch": self.epoch, "rows_delivered": self._passes.rows, **self.metrics()}
         lines = [f"* {name}: {value:.10g}" for name, value in figures.items()]
         return "\n".join([f"OrderedShard, rank {self._spec.rank} of {self._spec.ranks}", *lines])
 
@@ -126,14 +104,7 @@ class OrderedShard(DataIterator):
 
     def state_dict(self) -> State:
         """The state after the batches trained on so far. Every rank must call it at the same step."""
-        self._close_if_done()
-        report = None
-        if self._pass is not None and (self._in_epoch() or not self._pass.abandoned):
-            self._join()
-            report = self._member.report()
-            self._link.settle()
-        (snapshot,) = self._link.call("snapshot", self._spec.rank, self._epoch, report)
-        return seal(ray.get(snapshot), self._spec.identity)
+        return seal(self._passes.snapshot(), self._spec.identity)
 
     def load_state_dict(self, state: State) -> None:
         """Go on from a saved state, on any number of workers. Every rank must call it."""
@@ -216,78 +187,12 @@ class OrderedShard(DataIterator):
         return _IterableFromIterator(lambda: self._iterate(batching, recipe, depth))
 
     def _iterate(self, batching: Batching, recipe: Recipe, depth: int) -> Iterator[Any]:
-        asked, member = time.perf_counter(), self._member
-        self._link.attend()
         self._warn_of_lost_state()
-        if self._in_epoch():
-            self._close()
-        briefing, first = self._link.call("open", self._spec.rank, self._epoch, batching)
-        member.begin(briefing)
-        self._pass = current = _Pass(batching)
-        deliveries = self._spec.feed.deliveries(
-            self._epoch, self._windows(briefing.epoch, current, first), recipe, depth
-        )
-        try:
-            with closing(deliveries):  # type: ignore[type-var]
-                for position, rows, batch in deliveries:
-                    self._waited_s += time.perf_counter() - asked
-                    self._rows += rows
-                    member.deliver(position, rows, batch)
-                    yield batch
-                    asked = time.perf_counter()
-                    if self._pass is not current:
-                        raise RuntimeError("A newer pass over this shard has begun. Use one iterator at a time.")
-                    self._join()
-        finally:
-            current.abandoned = True
-        member.ledger.exhausted = True
-        # A loop that reads ahead has yet to train on its last batch.
-        if member.ledger.certain or not member.watching:
-            self._close()
-        self._waited_s += time.perf_counter() - asked
-
-    def _windows(self, epoch: int, current: _Pass, shard: Shard) -> Iterator[Shard]:
-        index = 0
-        while True:
-            current.planned, current.all_planned = current.planned + len(shard.positions), shard.last
-            yield shard
-            if shard.last:
-                return
-            index += 1
-            shard = self._link.call("window", self._spec.rank, epoch, current.batching, index)
-
-    def _in_epoch(self) -> bool:
-        return self._pass is not None and (self._pass.joined or self._member.counts)
-
-    def _join(self) -> None:
-        if self._pass is not None and not self._pass.joined:
-            self._link.call("join", self._spec.rank, self._pass.batching)
-            self._pass.joined = True
-
-    def _send(self, parts: Vectors) -> None:
-        self._join()
-        self._link.send(parts)
-
-    def _close_if_done(self) -> None:
-        ledger = self._member.ledger
-        if self._pass is not None and ledger.exhausted and ledger.consumed == len(ledger.batches):
-            self._close()
-
-    def _close(self) -> None:
-        self._join()
-        report = self._member.finish()
-        self._link.settle()
-        self._link.call("finish", self._spec.rank, report)
-        self._epoch, self._pass = self._epoch + 1, None
+        return self._passes.iterate(batching, recipe, depth)
 
     def _load(self, state: State, identity: dict[str, Any], warm: bool) -> dict[str, int]:
-        snapshot, rank = unseal(state, identity), self._spec.rank
-        self._link.attend()
-        self._member.settle()
-        self._link.settle()
-        self._epoch, counts = self._link.call("load", rank, state["checksum"], None if rank else snapshot, warm)
-        self._member.leave()
-        self._pass, self._started = None, True
+        counts = self._passes.load(unseal(state, identity), state["checksum"], warm)
+        self._started = True
         return counts
 
     def _warn_of_lost_state(self) -> None:
