@@ -2,8 +2,6 @@
 
 import shutil
 import tempfile
-import threading
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,42 +13,16 @@ import numpy as np
 import ray.train
 import torch
 from compare import dataset_of
-from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 from tasks import TASKS
 
 from .clock import Run, train
 from .common import arguments, publish
 from .delivery import epoch_seconds, lazy, our_memory, tensors
+from .peak_use import PeakUse
 from .trainer import fit
 
 FRACTION, STORE_BYTES = 0.3, 200_000_000
 STREAMING = {"max_object_store_memory_fraction": FRACTION}
-
-
-class PeakUse:
-    """Samples the object store ten times a second.
-
-    Ray frees released objects once a second, or as soon as it needs their room. `occupied` counts those too.
-    """
-
-    def __enter__(self) -> "PeakUse":
-        self.held, self.occupied, self.spilled, self._running = 0, 0, 0, True
-        self._thread = threading.Thread(target=self._sample)
-        self._thread.start()
-        return self
-
-    def _sample(self) -> None:
-        state = get_state_from_address()
-        while self._running:
-            stats = get_memory_info_reply(state).store_stats
-            self.held = max(self.held, stats.object_store_bytes_primary_copy)
-            self.occupied = max(self.occupied, stats.object_store_bytes_used)
-            self.spilled = stats.spilled_bytes_total
-            time.sleep(0.1)
-
-    def __exit__(self, *_: object) -> None:
-        self._running = False
-        self._thread.join()
 
 
 def speed(_: Path) -> list[dict[str, Any]]:

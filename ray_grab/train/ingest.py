@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import ray
-from ray.data import Dataset, ExecutionResources, Schema
+from ray.data import Dataset, Schema
 from ray.data.dataset import MaterializedDataset
 
 from .background import prefetch
@@ -16,6 +16,7 @@ from .blocks import access, concat
 from .columns import Wanted
 from .keepers import Here, OnNodes, Piece
 from .store import Reader
+from .throttle import throttle
 
 MAX_ROWS = 500_000_000
 _BLOCK_BYTES = 64 * 2**20
@@ -69,7 +70,9 @@ def ingest(
         if small and share is None and len(nodes) == 1
         else OnNodes(wanted, coordinator, nodes, room if share is None else None)
     )
-    _limit(dataset, share, block_bytes)
+    dataset.context.execution_options.preserve_order = True
+    if share is not None:
+        throttle(dataset.context, share, block_bytes)
     count = size = 0
     for piece in _pieces(_bundles(name, dataset, ranks, timeout_s), block_bytes, len(nodes)):
         count, size = piece.end_row, size + piece.size
@@ -88,18 +91,6 @@ def ingest(
         digest=sum(receipt.digest for receipt in receipts) % 2**64,
         columns=pa.concat_tables([pa.table(r.columns) for r in receipts], promote_options="permissive"),
     )
-
-
-def _limit(dataset: Dataset, share: float | None, block_bytes: int) -> None:
-    context = dataset.context
-    context.execution_options.preserve_order = True
-    if share is not None:
-        context.target_max_block_size = block_bytes
-        limits = context.execution_options.resource_limits
-        bound = min(limits.object_store_memory, share / 4)
-        context.execution_options.resource_limits = ExecutionResources.for_limits(
-            limits.cpu, limits.gpu, bound, limits.memory
-        )
 
 
 def _bundles(name: str, dataset: Dataset, ranks: int, timeout_s: float) -> Iterator[Any]:

@@ -9,6 +9,7 @@ import torch
 from ranks import each, eventually, flat, fractions, global_batches, numbered, one_pass, shards_of, vectors_for
 from ray.data.collate_fn import ArrowBatchCollateFn, PandasBatchCollateFn
 
+from benchmarks.peak_use import PeakUse
 from ray_grab import GraBDataConfig, PairBalance, UniMax, unimax_weights
 from ray_grab.order.planner import Planner
 from ray_grab.order.rules import resolve
@@ -59,6 +60,19 @@ def test_sorted_input_is_balanced(fraction):
         noises.append(shards[0].metrics()["batch_noise"])
     assert 0.8 < noises[0] < 1.2 and noises[1] < 0.1
     assert shards[1].metrics()["rows_without_sketch"] == 0
+
+
+def test_a_slow_first_task_does_not_push_the_read_past_its_share():
+    def widen(batch):
+        time.sleep(4 * (batch["id"][0] == 0))
+        for ids in np.split(batch["id"], 30):
+            yield {"id": ids, "wide": np.ones((len(ids), 200_000), np.uint8)}
+
+    dataset = ray.data.range(900, override_num_blocks=3).map_batches(widen, batch_size=None)
+    with PeakUse() as use:
+        (shard,) = shards_of(dataset, 1, 0.05, balance="random")
+    assert 0 < use.held <= 0.05 * ray.cluster_resources()["object_store_memory"]
+    assert sorted(flat(batch["id"].tolist() for batch in shard.iter_batches(batch_size=10))) == list(range(900))
 
 
 def test_peeks_and_breaks_spoil_nothing():
