@@ -35,5 +35,5 @@ def seconds(function: Callable[[], object]) -> float:
 
 def publish(rows: list[dict[str, Any]] | pd.DataFrame, file: Path) -> None:
     table = pd.DataFrame(rows)
-    table.to_csv(file, index=False)
+    table.to_csv(file, index=False, float_format="%.4g")
     print(f"\n{file}\n{table.to_string(index=False, float_format='{:.4g}'.format)}", flush=True)
