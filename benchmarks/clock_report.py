@@ -26,7 +26,9 @@ def to_reach(target: float, runs: pd.DataFrame, column: str) -> float:
 
 def verdict(means: pd.DataFrame) -> dict[str, float]:
     full = means[means.epochs == means.epochs.max()].set_index("contender")
-    stock, tree = full.loc[full.seconds[["stock shuffle", "stock buffer"]].idxmin()], means[means.contender == "tree"]
+    # The lower loss and the shorter time, so that one unlucky seed of stock Ray does not flatter ours.
+    stock = full.loc[["stock shuffle", "stock buffer"], ["train", "seconds"]].min()
+    tree = means[means.contender == "tree"]
     seconds, pair = to_reach(stock.train, tree, "seconds"), full.reindex(["full pair"]).iloc[0]
     random = full.loc["random"]
     return {
