@@ -1,56 +1,29 @@
 """Whole-run time and peak memory of OrderedSampler against a plain reshuffle, in one process.
 
-The two take turns, an epoch each, so that a slow spell of the machine falls on both.
+They take turns, an epoch each, so that a slow spell of the machine falls on all.
 `benchmarks.watching` measures the same through Ray.
 """
 
 import copy
-import warnings
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from models import resnet18
 from sources import Columns
-from tasks import TASKS, Task
+from tasks import Task
 from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 from ray_grab import OrderedSampler
 
 from .common import arguments, publish, seconds
-from .full_gradients import FullPairBalance
+from .workloads import ALL, WORKLOADS, workload
 
-EPOCHS = {"logistic": 12, "housing": 20, "lenet": 12}
-
-
-class Gpt2(nn.Module):
-    def __init__(self, width: int, depth: int, words: int) -> None:
-        from transformers import GPT2Config, GPT2LMHeadModel
-
-        super().__init__()
-        self.net = GPT2LMHeadModel(GPT2Config(vocab_size=words, n_embd=width, n_layer=depth, n_head=4))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.net(ids, use_cache=False).logits
-
-
-def workload(name: str, folder: Path, device: str) -> tuple[Task, Columns, int]:
-    """A task, its rows and its batch size. The two large models get random data, which times the same."""
-    rng, large = np.random.default_rng(0), device != "cpu"
-    if name == "resnet18":
-        rows, side, size = (4096, 224, 128) if large else (640, 32, 32)
-        columns = {"x": rng.integers(0, 256, (rows, 3, side, side), np.uint8), "y": rng.integers(0, 10, rows)}
-        return replace(TASKS["mlp"], model=resnet18, step_size=0.01), columns, size
-    if name == "gpt2":
-        rows, length, shape = (512, 512, (768, 12, 50257)) if large else (320, 64, (128, 4, 2048))
-        columns = {key: rng.integers(0, shape[2], (rows, length)) for key in "xy"}
-        return replace(TASKS["wikitext"], model=partial(Gpt2, *shape), step_size=1e-3, epochs=12), columns, 16
-    task = TASKS[name]
-    return replace(task, epochs=EPOCHS.get(name, task.epochs)), task.load(folder)[0], task.batch
+# The sampler's options. By default sketching is rare where it does not help, as on random data.
+CONTENDERS: dict[str, dict[str, Any] | None] = {"plain": None, "default": {}, "every_epoch": {"every": 1}}
 
 
 class Rows(Dataset):
@@ -67,17 +40,21 @@ class Rows(Dataset):
         return {name: values.index_select(0, index) for name, values in self.columns.items()}
 
 
-def epochs(task: Task, model: nn.Module, rows: Rows, size: int, ordered: bool) -> Iterator[None]:
-    sampler = OrderedSampler(rows, size, model=model) if ordered else BatchSampler(RandomSampler(rows), size, False)
-    step = task.stepper(model, task.step_size, task.epochs * len(sampler))
+def epochs(task: Task, model: nn.Module, rows: Rows, options: dict[str, Any] | None, mode: str = "") -> Iterator[None]:
+    """Yields once it is set up, and then after each epoch. With a `mode`, the model is compiled."""
+    if options is None:
+        sampler = BatchSampler(RandomSampler(rows), task.batch, False)
+    else:
+        sampler = OrderedSampler(rows, task.batch, model=model, **options)
+    step = task.stepper(torch.compile(model, mode=mode) if mode else model, task.step_size, task.epochs * len(sampler))
     while True:
-        for batch in DataLoader(rows, batch_sampler=sampler, collate_fn=lambda batch: batch):
-            step(batch)
-            if ordered:
-                sampler.step()
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         yield
+        for batch in DataLoader(rows, batch_sampler=sampler, collate_fn=lambda batch: batch):
+            step(batch)
+            if options is not None:
+                sampler.step()
 
 
 def peak_bytes(run: Callable[[], object], device: str) -> int:
@@ -93,53 +70,38 @@ def peak_bytes(run: Callable[[], object], device: str) -> int:
     return int(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max())
 
 
-def full_gradient_step_s(task: Task, model: nn.Module, rows: Rows, size: int) -> float:
-    """Per-example gradients under vmap allow no BatchNorm statistics and no dropout, hence eval()."""
-    balance = FullPairBalance(task, model.eval(), np.arange(len(rows)))
-    optimizer, index = task.optimizer(model.parameters(), 0.0), np.arange(size)
+def measure(name: str, args: Namespace) -> dict[str, object]:
+    (task, columns), device, totals = workload(name, args.data), args.device, []
+    with torch.device(device):
+        model = task.model()
+    rows, few = Rows(columns, device), Rows({key: x[: task.batch * 8] for key, x in columns.items()}, device)
 
-    def step() -> None:
-        balance.step(index, rows.__getitems__(index.tolist()))
-        optimizer.step()
+    def short_run(options: dict[str, Any] | None) -> None:
+        run = epochs(task, copy.deepcopy(model), few, options)
+        next(run), next(run), next(run)
 
-    with warnings.catch_warnings(action="ignore"):
-        return min(seconds(step) for _ in range(4))
-
-
-def measure(name: str, folder: Path, device: str, repeats: int) -> dict[str, object]:
-    task, columns, size = workload(name, folder, device)
-    rows, totals = Rows(columns, device), []
-    few = Rows({key: values[: size * 8] for key, values in columns.items()}, device)
-
-    def short_run(ordered: bool) -> None:
-        run = epochs(task, task.model().to(device), few, size, ordered)
-        next(run), next(run)
-
-    short_run(True)  # loads Numba and warms the libraries
-    for seed in range(repeats):
-        torch.manual_seed(seed)
-        model = task.model().to(device)
-        runs = [epochs(task, copy.deepcopy(model), rows, size, ordered) for ordered in (False, True)]
-        totals.append(np.sum([[seconds(partial(next, run)) for run in runs] for _ in range(task.epochs)], axis=0))
-    ratios = [ordered / plain for plain, ordered in totals]
-    step_s = np.median(totals, axis=0)[0] / task.epochs / -(-len(rows) // size)
-    peaks = [peak_bytes(partial(short_run, ordered), device) for ordered in (False, True)]
+    short_run({})  # loads Numba and warms the libraries
+    peaks = [peak_bytes(partial(short_run, options), device) for options in (None, {})]
+    for _ in range(args.repeats):
+        runs = [epochs(task, copy.deepcopy(model), rows, options, args.compile) for options in CONTENDERS.values()]
+        for run in runs:
+            next(run)
+        times = [[seconds(partial(next, run)) for run in runs] for _ in range(task.epochs)]
+        totals.append(np.mean(times[bool(args.compile) :], axis=0))  # without the epoch that compiles
+    ratios = np.median([total / total[0] for total in totals], axis=0)
     return {
         "model": name,
-        "plain_step_ms": step_s * 1e3,
-        "time_ratio": np.median(ratios),
-        "least": min(ratios),
-        "most": max(ratios),
+        "plain_step_ms": np.median(totals, axis=0)[0] / -(-len(rows) // task.batch) * 1e3,
+        **dict(list(zip(CONTENDERS, ratios, strict=True))[1:]),
         "memory_ratio": peaks[1] / peaks[0],
-        "full_gradient_ratio": full_gradient_step_s(task, model, rows, size) / step_s,
     }
 
 
-WORKLOADS = ["logistic", "housing", "mlp", "lenet", "resnet18", "gpt2"]
-
 if __name__ == "__main__":
-    args = arguments(__doc__, WORKLOADS, device="cpu", repeats=3)
+    args, results = arguments(__doc__, ALL, device="cpu", repeats=3, compile=""), []
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    results = [measure(name, args.data, args.device, args.repeats) for name in args.only]
-    publish(results, args.out / f"overhead-{args.device}.csv")
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or the copies would share the first one's compiled code
+    for name in WORKLOADS[args.device] if args.only is ALL else args.only:
+        results.append(measure(name, args))
+        publish(results, args.out / f"overhead-{args.device}{args.compile and '-' + args.compile}.csv")

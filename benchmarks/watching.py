@@ -18,9 +18,8 @@ from compare import dataset_of
 from tasks import Task
 
 from .common import arguments, publish, seconds
-from .overhead import WORKLOADS, workload
 from .trainer import fit
-from .tune import CLOCKED
+from .workloads import ALL, WORKLOADS, workload
 
 
 def epochs(task: Task, net: torch.nn.Module, name: str, rows: int, size: int) -> Iterator[None]:
@@ -52,18 +51,20 @@ def loop(task: Task, rows: int, size: int) -> dict[str, float]:
 
 
 def main() -> None:
-    args, results = arguments(__doc__, list(dict.fromkeys(WORKLOADS + CLOCKED)), device="cpu"), []
+    args, results = arguments(__doc__, ALL, device="cpu"), []
     scaling = {} if args.device == "cpu" else {"workers": 1, "use_gpu": True}
     with local_ray(log_to_driver=False):
-        for name in args.only:
-            task, columns, size = workload(name, args.data, args.device)
+        for name in WORKLOADS[args.device] if args.only is ALL else args.only:
+            task, columns = workload(name, args.data)
             dataset = dataset_of(columns)
             entries = {
                 balance: (dataset, {"balance": balance, "per_epoch_preprocessor": task.augment})
                 for balance in ("random", "tree")
             }
-            results.append({"model": name, **fit(partial(loop, task, len(columns["y"]), size), entries, **scaling)})
-    publish(results, args.out / f"watching-{args.device}.csv")
+            results.append(
+                {"model": name, **fit(partial(loop, task, len(columns["y"]), task.batch), entries, **scaling)}
+            )
+            publish(results, args.out / f"watching-{args.device}.csv")
 
 
 if __name__ == "__main__":
