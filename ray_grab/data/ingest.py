@@ -42,7 +42,7 @@ class Steps(NamedTuple):
 
     computes: bool  # anything but reading files, or values that are there already
     keeps_order: bool  # no step moves or drops rows, unless inside a user's function
-    branches: bool  # it joins several datasets
+    streams: bool  # it has one source, and no step that needs all rows before it gives any
 
 
 def capacities(nodes: list[str]) -> np.ndarray:

@@ -126,8 +126,8 @@ class Reads:
 
     def _read_again(self, last: Read, always: bool) -> Read | None:
         ingest = self._ingest
-        # The start of a dataset says nothing about its other branches.
-        if self._reread is None and not always and not ingest.steps.branches and ingest.starts_alike(last):
+        # A dataset's start says nothing about its other branches, and behind a shuffle it costs a whole read.
+        if self._reread is None and not always and ingest.steps.streams and ingest.starts_alike(last):
             self._reread = False
             return None
         read = ingest.read()

@@ -30,6 +30,7 @@ _NAMES = {
     "bundles": "ray.data:Dataset.iter_internal_ref_bundles",
     "batches": "ray.data:DataIterator._iter_batches",
     "walk": "ray.data._internal.logical.interfaces:Operator.post_order_iter",
+    "all_to_all": "ray.data._internal.logical.operators:AbstractAllToAll",
     "block_bytes": "ray.data.context:DEFAULT_TARGET_MAX_BLOCK_SIZE",
     "map_operator": "ray.data._internal.execution.operators.map_operator:MapOperator",
     "policy": f"{_POLICIES}:BackpressurePolicy",
@@ -75,13 +76,14 @@ def trainer_datasets() -> list[str] | None:
 
 
 def steps_of(dataset: ray.data.Dataset) -> Steps:
-    kinds = [type(step).__name__ for step in dataset._logical_plan.dag.post_order_iter()]
+    steps = list(dataset._logical_plan.dag.post_order_iter())
+    kinds = [type(step).__name__ for step in steps]
     sources = [kind for kind in kinds if kind in ("InputData", "ListFiles", "Read") or kind.startswith("From")]
-    shuffled = any(getattr(step, "shuffle", None) for step in dataset._logical_plan.dag.post_order_iter())
+    shuffled = any(getattr(step, "shuffle", None) for step in steps)
     return Steps(
         computes=bool(set(kinds) - {*sources, "ReadFiles"}) or "Read" in kinds,
         keeps_order=not shuffled and set(kinds) <= {*sources, *_ORDERLY},
-        branches=len(sources) > 1,
+        streams=len(sources) < 2 and not any(isinstance(step, private("all_to_all")) for step in steps),
     )
 
 

@@ -78,6 +78,17 @@ def test_deterministic_transforms_run_about_once(fraction, method, tmp_path):
     assert ROWS < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 1.34 * ROWS
 
 
+def test_no_read_is_wasted_on_finding_random_rows_behind_a_shuffle(tmp_path):
+    def noted(batch):
+        with open(tmp_path / "noise", "ab") as file:
+            file.write((batch := noisy(batch))["noise"].tobytes())
+        return batch
+
+    shards = shards_of(numbered(ROWS, 1).map_batches(noted, batch_size=None).random_shuffle(), 2, id_column="id")
+    delivered = [set(epoch_of(shards).values()) for _ in range(2)]
+    assert delivered == list(map(set, np.fromfile(tmp_path / "noise", count=2 * ROWS).reshape(2, -1)))
+
+
 @pytest.mark.parametrize("reread", [True, False])
 def test_the_user_may_decide(reread, tmp_path):
     def marked(batch):
