@@ -77,6 +77,8 @@ class Recipe:
     finish: Callable[[Any], Any] | None = None
     one_by_one: bool = False  # `finish` may be slow, so prefetch counts batches, and gives each a thread
     move: Callable[[Iterator[list[Delivery]]], Iterator[list[Delivery]]] | None = None  # to a device
+    # Done as the loop takes a batch. Thousands of tensors that wait would set off the garbage collector.
+    wrap: Callable[[Any], Any] | None = None
 
     def batches(self, chunk: Chunk) -> Iterator[Delivery]:
         return chunk.deliveries(numpy_batches(chunk) if self.format == "numpy" else block_batches(chunk))
@@ -84,3 +86,6 @@ class Recipe:
     def make(self, delivery: Delivery) -> Delivery:
         batch = convert(delivery[2], self.format)
         return *delivery[:2], batch if self.finish is None else self.finish(batch)
+
+    def hand_over(self, delivery: Delivery) -> Delivery:
+        return delivery if self.wrap is None else (*delivery[:2], self.wrap(delivery[2]))

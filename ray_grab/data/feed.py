@@ -48,14 +48,14 @@ class Feed:
             moved = lists if recipe.move is None else recipe.move(lists)
             first = next(moved, [])
             while first:
-                yield first.pop()
+                yield recipe.hand_over(first.pop())
             # On a device one list is read ahead, however deep the prefetch, which bounds the memory taken there.
             with closing(prefetch(moved, 1 if recipe.move else depth) if depth else (each for each in moved)) as later:
                 for deliveries in later:
                     # Popped, so that a batch lives only as long as the loop keeps it.
                     deliveries.reverse()
                     while deliveries:
-                        yield deliveries.pop()
+                        yield recipe.hand_over(deliveries.pop())
 
     def _lists(
         self, shards: Iterator[StoredShard], recipe: Recipe, depth: int

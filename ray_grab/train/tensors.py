@@ -59,6 +59,8 @@ def torch_recipe(dtypes: Dtypes, device: Any, collate_fn: Any, pin_memory: bool)
         return batch
 
     move = partial(to_device, device=device) if moves else None
+    if collate_fn is None and dtypes is None and not (moves or pin_memory):
+        return Recipe("numpy", wrap=collate)
     if collate_fn is None:
         return Recipe("numpy", finish if pin_memory else collate, move=move)
     wanted: Format = "pyarrow" if isinstance(collate_fn, ArrowBatchCollateFn) else "numpy"
