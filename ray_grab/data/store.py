@@ -162,12 +162,15 @@ class RemoteReader:
     def _own(self) -> SharedReader:
         return SharedReader(ray.get(self.stores[self._here].refs.remote(self.read)))
 
+    def _homes(self, rows: np.ndarray) -> np.ndarray:
+        return self.homes.locate(rows)[0] if len(self.stores) > 1 else np.zeros(len(rows), np.uint8)
+
     def elsewhere(self, rows: np.ndarray) -> int:
         """How many are on other nodes than this one."""
-        return int(np.count_nonzero(self.homes.locate(rows)[0] != self._here))
+        return int(np.count_nonzero(self._homes(rows) != self._here))
 
     def gather(self, rows: np.ndarray) -> Rows:
-        homes = self.homes.locate(rows)[0]
+        homes = self._homes(rows)
         places = {int(homes[run[0]]): run for run in runs(homes)}
         own = places.pop(self._here, None) if self.in_memory else None
         asked = [self.stores[node].gather.remote(self.read, rows[run]) for node, run in places.items()]
