@@ -59,7 +59,8 @@ class LayerHook(Hook):
     def __call__(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
         output = result[0] if isinstance(result, tuple) else result
         if torch.compiler.is_compiling():
-            if not output.requires_grad or torch.compiler.is_exporting() or sharded.is_distributed(output):
+            # In torch 2.11, is_exporting() is true in all compiled code.
+            if not output.requires_grad or torch.compiler._is_exporting_flag or sharded.is_distributed(output):
                 return None
             output = compiled.tap(self._key, self._choice.rule.keep(layer, args, kwargs, output), output)
             return (output, *result[1:]) if isinstance(result, tuple) else output
