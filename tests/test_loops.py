@@ -241,7 +241,9 @@ def test_copies_of_a_watched_model_are_not_watched():
     assert_rows(rig.end(), expected, range(ROWS))
 
 
-def test_a_sketch_does_not_depend_on_where_a_checkpoint_fell():
+def test_a_sketch_does_not_depend_on_where_a_checkpoint_fell(device, request):
+    torch.use_deterministic_algorithms(device == "cuda")
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     model, x = nn.Sequential(nn.Linear(300, 200), nn.ReLU(), nn.Linear(200, 7)), torch.randn(4400, 300)
     results = []
     for pause in (None, 1, 7):

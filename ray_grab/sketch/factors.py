@@ -68,12 +68,17 @@ class Dense:
         for shape, run in groupby(parts, lambda part: part.shape[1:]):
             same = [part if part.device == out.device else part.to(out.device) for part in run]
             stop = start + sum(part.numel() for part in same) // out.shape[1]
-            torch.cat(same, out=out[start:stop].view(-1, *shape))
-            start = stop
+            place, start = out[start:stop].view(-1, *shape), stop
+            # On a GPU, a cat that also converts launches a kernel for each part.
+            torch.cat(same, out=place) if out.is_cpu or same[0].dtype == out.dtype else place.copy_(torch.cat(same))
 
     def times(self, basis: Tensor, out: Tensor) -> Tensor:
         blocks = self.values.view(-1, BLOCK, self.values.shape[1])
-        torch.bmm(blocks, basis.expand(len(blocks), -1, -1), out=out.view(len(blocks), BLOCK, -1))
+        places = out.view(len(blocks), BLOCK, -1)
+        # A GPU also chooses its kernel by the number of blocks.
+        group = 1 if not out.is_cpu and torch.are_deterministic_algorithms_enabled() else len(blocks)
+        for some, place in zip(blocks.split(group), places.split(group), strict=True):
+            torch.bmm(some, basis.expand(len(some), -1, -1), out=place)
         return out
 
     def transposed_times(self, other: Tensor) -> Tensor:

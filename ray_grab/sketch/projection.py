@@ -54,7 +54,8 @@ class Projection:
     @staticmethod
     def moments(sides: list[Side], projected: list[Tensor], weights: Tensor, bias: bool) -> list[Tensor]:
         """The terms of the first positions, which have a weight on each side; and the bias's line."""
-        exact = weights.double() if weights.is_cpu else weights  # for the same sums, wherever a checkpoint falls
+        # For the same sums, wherever a checkpoint falls.
+        exact = weights.double() if weights.is_cpu or torch.are_deterministic_algorithms_enabled() else weights
         left, right = ((projected[side][: weights.shape[1]] * exact[side]).nan_to_num_(0, 0, 0) for side in (0, 1))
         terms = [sides[0].transposed_times(left), sides[1].transposed_times(right)]
         return [*terms, right.sum(0, keepdim=True)] if bias else terms
