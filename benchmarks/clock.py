@@ -1,4 +1,4 @@
-"""Steps and seconds to the same held-out loss, through TorchTrainer with two workers."""
+"""Steps and seconds to the same held-out loss, through TorchTrainer with two workers or one GPU."""
 
 import copy
 import json
@@ -6,12 +6,14 @@ import math
 import os
 import tempfile
 import time
+from argparse import Namespace
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from local_ray import local_ray
 
 # isort: split
+import numpy as np
 import ray.train.torch
 import torch
 import torch.distributed as dist
@@ -24,7 +26,7 @@ from ray_grab.order.compiling import compile_ahead
 from . import infobatch
 from .clock_report import report
 from .common import arguments
-from .trainer import WORKERS, Entry, fit
+from .trainer import ON_DEVICE, Entry, fit
 from .tune import CLOCKED, STEP_SIZES
 
 SHUFFLE_BUFFER = 8192
@@ -67,15 +69,21 @@ def runs_of(name: str, seed: int) -> list[Run]:
     ]
 
 
+def since(start: float) -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
 def train(task: Task, run: Run, model: torch.nn.Module, columns: Columns) -> dict[str, Any]:
     """The clock runs from before the shard is fetched to after the last step."""
-    size, epochs, stock = task.batch // WORKERS, run.passes, run.contender.startswith("stock")
+    size, epochs, stock = task.batch // dist.get_world_size(), run.passes, run.contender.startswith("stock")
     steps, clock, verdicts = epochs * math.ceil(len(columns["y"]) / task.batch), [], []
     dist.barrier()
     start = time.perf_counter()
     if run.contender == "infobatch":
         infobatch.train(task, model, columns, run.step_size, steps, run.seed)
-        return {"clock": [time.perf_counter() - start]}
+        return {"clock": [since(start)]}
     shard = ray.train.get_dataset_shard(run.contender)
     if run.contender in ("thinned", "tree"):
         shard.watch(model)
@@ -89,7 +97,7 @@ def train(task: Task, run: Run, model: torch.nn.Module, columns: Columns) -> dic
     for _ in range(epochs):
         for batch in shard.iter_torch_batches(batch_size=size, collate_fn=collate, local_shuffle_buffer_size=buffer):
             step(batch)
-        clock.append(time.perf_counter() - start)
+        clock.append(since(start))
         verdicts += [] if stock else shard.stats().splitlines()[-1:]
     return {"clock": clock, "verdicts": verdicts, **({} if stock else shard.metrics())}
 
@@ -100,7 +108,8 @@ def loop(name: str, data: tuple[Columns, Columns], start: torch.nn.Module, runs:
         net = copy.deepcopy(start)
         model = ray.train.torch.prepare_model(net)
         if run is None:  # warms the libraries
-            task.stepper(model, 0.0, 1)(pad({key: values[:8] for key, values in data[0].items()}))
+            batch = task.gather(data[0], slice(task.batch // dist.get_world_size()), np.random.default_rng(0))
+            task.stepper(model, 0.0, 1)({key: x.to(ray.train.torch.get_device()) for key, x in batch.items()})
             continue
         result = train(task, run, model, data[0])
         if dist.get_rank() == 0:
@@ -108,23 +117,22 @@ def loop(name: str, data: tuple[Columns, Columns], start: torch.nn.Module, runs:
     return results
 
 
-def measure(name: str, seed: int, data: tuple[Columns, Columns], without: list[str]) -> list[dict[str, Any]]:
-    task, runs = TASKS[name], [run for run in runs_of(name, seed) if run.contender not in without]
+def measure(name: str, seed: int, args: Namespace) -> list[dict[str, Any]]:
+    task, runs = TASKS[name], [run for run in runs_of(name, seed) if run.contender not in args.without]
     torch.manual_seed(seed)
-    start = task.model()
+    data, start = task.load(args.data), task.model()
     compile_ahead.cache_clear()  # as in a new process
     with tempfile.TemporaryDirectory() as os.environ["NUMBA_CACHE_DIR"], local_ray(log_to_driver=False):
         dataset, shared = dataset_of(data[0]), ray.put((data, start))
-        return fit(
-            lambda: loop(name, *ray.get(shared), runs), {run.contender: run.entry(task, dataset) for run in runs}
-        )
+        entries = {run.contender: run.entry(task, dataset) for run in runs}
+        return fit(lambda: loop(name, *ray.get(shared), runs), entries, **ON_DEVICE[args.device])
 
 
 def main() -> None:
-    args = arguments(__doc__, CLOCKED, seeds=[0, 1, 2], without=[""], report_only=False)
+    args = arguments(__doc__, CLOCKED, seeds=[0, 1, 2], without=[""], device="cpu", report_only=False)
     for name in [] if args.report_only else args.only:
         for seed in args.seeds:
-            results = measure(name, seed, TASKS[name].load(args.data), args.without)
+            results = measure(name, seed, args)
             (args.out / f"clock-{name}-{seed}.json").write_text(json.dumps(results))
             print(f"Finished {name} with seed {seed}.", flush=True)
     report(args.out)

@@ -19,11 +19,14 @@ def train(task: Task, model: nn.Module, columns: Columns, step_size: float, step
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     shared, own = np.random.default_rng(seed), np.random.default_rng([seed, rank + 1])
     scores, done = np.ones(len(columns["y"]), np.float32), 0
+    device, seen = next(model.parameters()).device, []
 
     def backward(model: nn.Module, rows: np.ndarray) -> Tensor:
-        losses = task.row_losses(model, task.gather(columns, rows, own))
-        (losses * torch.from_numpy(weights[rows])).mean().backward()
-        changes[rows] = losses.detach().numpy() - scores[rows]
+        batch = task.gather(columns, rows, own) | {"weight": torch.from_numpy(weights[rows])}
+        batch = {name: values.to(device, non_blocking=True) for name, values in batch.items()}
+        losses = task.row_losses(model, batch)
+        (losses * batch["weight"]).mean().backward()
+        seen.append((rows, losses.detach()))
         return losses
 
     step = task.stepper(model, step_size, steps, backward)
@@ -35,6 +38,9 @@ def train(task: Task, model: nn.Module, columns: Columns, step_size: float, step
         for batch in order[: len(order) // task.batch * task.batch].reshape(-1, task.batch)[: stop - done]:
             step(batch[rank::ranks])
             done += 1
+        rows, losses = zip(*seen, strict=True)
+        rows, seen[:] = np.concatenate(rows), []
+        changes[rows] = torch.cat(losses).cpu().numpy() - scores[rows]
         if ranks > 1:
             dist.all_reduce(torch.from_numpy(changes))
         scores += changes

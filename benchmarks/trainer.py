@@ -18,6 +18,7 @@ from ray_grab import GraBDataConfig
 
 WORKERS = 2
 ON_THREE_NODES: dict[str, Any] = {"workers": 3, "resources_per_worker": {"CPU": 1, "seat": 1}}
+ON_DEVICE: dict[str, dict[str, Any]] = {"cpu": {}, "cuda": {"workers": 1, "use_gpu": True}}
 
 Entry = tuple[Dataset, dict[str, Any] | None]  # with GraBDataConfig's options, or None for stock Ray
 

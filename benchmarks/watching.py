@@ -18,7 +18,7 @@ from compare import dataset_of
 from tasks import Task
 
 from .common import arguments, publish, seconds
-from .trainer import fit
+from .trainer import ON_DEVICE, fit
 from .workloads import ALL, WORKLOADS, workload
 
 
@@ -52,7 +52,7 @@ def loop(task: Task, rows: int, size: int) -> dict[str, float]:
 
 def main() -> None:
     args, results = arguments(__doc__, ALL, device="cpu"), []
-    scaling = {} if args.device == "cpu" else {"workers": 1, "use_gpu": True}
+    scaling = ON_DEVICE[args.device]
     with local_ray(log_to_driver=False):
         for name in WORKLOADS[args.device] if args.only is ALL else args.only:
             task, columns = workload(name, args.data)
