@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 PRELOADED = ["ray.train.torch", "ray_grab.train.config", "ray_grab.order.kernels", "torch._dynamo"]
+PRELOADED += ["pydantic.v1", "pyarrow.json", "pyarrow.dataset", "ray.tune"]  # Ray imports these in its workers
 ADDRESS = "FORKED_WORKERS_ADDRESS"
 
 
