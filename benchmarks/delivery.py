@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -48,12 +49,10 @@ def measure(shape: str, folder: Path, others: list[str]) -> dict[str, Any]:
         )
 
     contenders: dict[tuple[str, str], Callable[[int], Iterable[shapes.Columns]]] = {
-        (name, ""): partial(on_ray, ray.train.get_dataset_shard(f"{name} {shape}")) for name in ("stock", *OURS)
+        (name, ""): partial(on_ray, ray.train.get_dataset_shard(name)) for name in ("stock", *OURS)
     }
     for name in others:
-        settings = installed()[name].settings(
-            folder / name / shape, ROWS[shape], dist.get_rank(), dist.get_world_size()
-        )
+        settings = installed()[name].settings(folder / name, ROWS[shape], dist.get_rank(), dist.get_world_size())
         contenders |= {(name, setting): batches for setting, batches in settings.items()}
     speeds = pd.DataFrame(
         {key: rows_per_second(batches(epoch), key[0] not in others) for key, batches in contenders.items()}
@@ -68,21 +67,25 @@ def measure(shape: str, folder: Path, others: list[str]) -> dict[str, Any]:
     }
 
 
-def main() -> None:
-    args, entries = arguments(__doc__, list(ROWS), cluster=False, others=list(installed())), {}
-    started = local_cluster(object_store_memory=3 * 2**30) if args.cluster else local_ray(log_to_driver=False)
+def run(shape: str, args: Namespace) -> dict[str, Any]:
+    """In a Ray of its own: on three nodes, the actors of all shapes together would not fit in memory."""
+    started = local_cluster(object_store_memory=2**31) if args.cluster else local_ray(log_to_driver=False)
     with started, tempfile.TemporaryDirectory() as folder:
-        for shape in args.only:
-            make = partial(shapes.jpegs, args.data) if shape == "jpegs" else getattr(shapes, shape)
-            dataset = shapes.lazy(make, ROWS[shape], 12).materialize()
-            entries[f"stock {shape}"] = dataset, None
-            entries |= {f"{name} {shape}": (dataset, {"balance": "random", **more}) for name, more in OURS.items()}
-            for name in args.others:
-                (place := Path(folder, name, shape)).mkdir(parents=True)
-                installed()[name].write(pa.concat_tables(ray.get(dataset.to_arrow_refs())), place)
+        make = partial(shapes.jpegs, args.data) if shape == "jpegs" else getattr(shapes, shape)
+        dataset = shapes.lazy(make, ROWS[shape], 12).materialize()
+        entries = {name: (dataset, {"balance": "random", **more}) for name, more in OURS.items()}
+        for name in args.others:
+            (place := Path(folder, name)).mkdir()
+            installed()[name].write(pa.concat_tables(ray.get(dataset.to_arrow_refs())), place)
         scaling = ON_THREE_NODES if args.cluster else {}
-        results = fit(lambda: [measure(shape, Path(folder), args.others) for shape in args.only], entries, **scaling)
-    publish(results, args.out / f"delivery{'-cluster' * args.cluster}.csv")
+        return fit(partial(measure, shape, Path(folder), args.others), {"stock": (dataset, None), **entries}, **scaling)
+
+
+def main() -> None:
+    args, results = arguments(__doc__, list(ROWS), cluster=False, others=list(installed())), []
+    for shape in args.only:
+        results.append(run(shape, args))
+        publish(results, args.out / f"delivery{'-cluster' * args.cluster}.csv")
 
 
 if __name__ == "__main__":
