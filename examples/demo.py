@@ -96,7 +96,7 @@ def conclusion(stock: np.ndarray, ours: np.ndarray) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     args = parser.parse_args()
     print("Starting Ray and two workers...", flush=True)
     with local_ray(log_to_driver=False):
