@@ -3,7 +3,7 @@
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from local_ray import local_cluster, local_ray
 
 # isort: split
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import ray.train
@@ -23,7 +24,11 @@ from .other_loaders import BATCH, installed
 from .trainer import ON_THREE_NODES, fit
 
 ROWS = {"tensors": 500_000, "columns": 2_000_000, "text": 500_000, "ragged": 500_000, "jpegs": 400_000, "wide": 16_000}
-OURS = {"ours": {}, "ours, streaming": {"max_object_store_memory_fraction": 0.3}}
+OURS = {
+    "ours": {"balance": "random"},
+    "ours, streaming": {"balance": "random", "max_object_store_memory_fraction": 0.3},
+    "ours, balanced": {},  # by sketches from the first epoch. On a cluster, ranks then get their own node's rows
+}
 _EPOCHS = 4  # of which the first is not counted
 _PATIENCE_S = 0.5  # a slow loader's pace is known by then
 
@@ -43,13 +48,17 @@ def rows_per_second(batches: Iterable[shapes.Columns], patient: bool) -> float:
 
 
 def measure(shape: str, folder: Path, others: list[str]) -> dict[str, Any]:
-    def on_ray(shard: Any, _: int) -> Iterable[shapes.Columns]:
-        return (shard.iter_batches if shape in ("text", "ragged", "jpegs") else shard.iter_torch_batches)(
-            batch_size=BATCH
-        )
+    def on_ray(name: str, epoch: int) -> Iterator[shapes.Columns]:
+        shard, rng = shards[name], np.random.default_rng(dist.get_rank())
+        iterate = shard.iter_batches if shape in ("text", "ragged", "jpegs") else shard.iter_torch_batches
+        for batch in iterate(batch_size=BATCH):
+            if name == "ours, balanced" and not epoch:
+                shard.report_sketches(rng.standard_normal((len(next(iter(batch.values()))), 32), np.float32))
+            yield batch
 
+    shards = {name: ray.train.get_dataset_shard(name) for name in ("stock", *OURS)}
     contenders: dict[tuple[str, str], Callable[[int], Iterable[shapes.Columns]]] = {
-        (name, ""): partial(on_ray, ray.train.get_dataset_shard(name)) for name in ("stock", *OURS)
+        (name, ""): partial(on_ray, name) for name in shards
     }
     for name in others:
         settings = installed()[name].settings(folder / name, ROWS[shape], dist.get_rank(), dist.get_world_size())
@@ -73,7 +82,7 @@ def run(shape: str, args: Namespace) -> dict[str, Any]:
     with started, tempfile.TemporaryDirectory() as folder:
         make = partial(shapes.jpegs, args.data) if shape == "jpegs" else getattr(shapes, shape)
         dataset = shapes.lazy(make, ROWS[shape], 12).materialize()
-        entries = {name: (dataset, {"balance": "random", **more}) for name, more in OURS.items()}
+        entries = {name: (dataset, options) for name, options in OURS.items()}
         for name in args.others:
             (place := Path(folder, name)).mkdir()
             installed()[name].write(pa.concat_tables(ray.get(dataset.to_arrow_refs())), place)
