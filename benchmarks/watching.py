@@ -37,8 +37,8 @@ def epochs(task: Task, net: torch.nn.Module, name: str, rows: int, size: int) ->
             torch.cuda.synchronize()
 
 
-def loop(task: Task, rows: int, size: int) -> dict[str, float]:
-    net = task.model()
+def loop(task: Task, shared: ray.ObjectRef, rows: int) -> dict[str, float]:
+    net, size = ray.get(shared), task.batch
     runs = [epochs(task, copy.deepcopy(net), name, rows, size) for name in ("random", "tree")]
     for run in runs:
         next(run)
@@ -52,19 +52,15 @@ def loop(task: Task, rows: int, size: int) -> dict[str, float]:
 
 def main() -> None:
     args, results = arguments(__doc__, ALL, device="cpu"), []
-    scaling = ON_DEVICE[args.device]
-    with local_ray(log_to_driver=False):
-        for name in WORKLOADS[args.device] if args.only is ALL else args.only:
-            task, columns = workload(name, args.data)
-            dataset = dataset_of(columns)
-            entries = {
-                balance: (dataset, {"balance": balance, "per_epoch_preprocessor": task.augment})
-                for balance in ("random", "tree")
-            }
-            results.append(
-                {"model": name, **fit(partial(loop, task, len(columns["y"]), task.batch), entries, **scaling)}
-            )
-            publish(results, args.out / f"watching-{args.device}.csv")
+    for name in WORKLOADS[args.device] if args.only is ALL else args.only:
+        task, columns = workload(name, args.data)
+        net = task.model()
+        with local_ray(log_to_driver=False):
+            dataset, options = dataset_of(columns), {"per_epoch_preprocessor": task.augment}
+            entries = {balance: (dataset, {"balance": balance, **options}) for balance in ("random", "tree")}
+            found = fit(partial(loop, task, ray.put(net), len(columns["y"])), entries, **ON_DEVICE[args.device])
+        results.append({"model": name, **found})
+        publish(results, args.out / f"watching-{args.device}.csv")
 
 
 if __name__ == "__main__":

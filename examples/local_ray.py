@@ -17,7 +17,6 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_USAGE_STATS_REPORT_URL="disabled:",
     GLOO_SOCKET_IFNAME="lo0" if os.uname().sysname == "Darwin" else "lo",
-    RES_OPTIONS="attempts:0",  # torch.distributed would ask the name server about the loopback address
     RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5",
 )
 
@@ -27,6 +26,8 @@ from ray.cluster_utils import Cluster
 
 # With more logical than real CPUs, Ray otherwise keeps stopping and starting its workers.
 SYSTEM_CONFIG = {"kill_idle_workers_interval_ms": 0}
+# torch.distributed would ask one about the loopback address. Models must be downloaded before Ray starts.
+NO_NAME_SERVER = {"RES_OPTIONS": "attempts:0"}
 # One for the whole process, because Ray writes its access token there only once.
 _HOME = tempfile.TemporaryDirectory()
 
@@ -36,7 +37,7 @@ def private_home() -> Iterator[None]:
     """A home folder whose cluster config stops the metadata probe. Ray Train keeps its results there."""
     # Workers also get this process's import path, so that they find the modules beside a script.
     path = os.pathsep.join(sys.path)
-    with patch.dict(os.environ, HOME=_HOME.name, PYTHONPATH=path):
+    with patch.dict(os.environ, HOME=_HOME.name, PYTHONPATH=path, **NO_NAME_SERVER):
         Path(_HOME.name, "ray_bootstrap_config.yaml").write_text("{}")
         yield
 

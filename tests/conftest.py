@@ -9,7 +9,9 @@ os.environ.update(HF_HUB_OFFLINE="1", RAY_worker_niceness="0", OMP_NUM_THREADS="
 # Inductor would spend longer on probing the compiler and on headers than on the one small model that it gets.
 os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0")
 
-import local_ray  # noqa: F401 (it must come before Ray)
+import local_ray  # it must come before Ray
+
+os.environ.update(local_ray.NO_NAME_SERVER)  # for process groups outside Ray too
 
 
 def pytest_collection_finish():
