@@ -6,8 +6,7 @@ import pytest
 # At Ray's usual low priority, its workers would starve beside the other test process.
 # So would any threads of one test, beside those that spin in another.
 os.environ.update(HF_HUB_OFFLINE="1", RAY_worker_niceness="0", OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-# Inductor would spend longer on probing the compiler and on headers than on the one small model that it gets.
-os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0")
+os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0")  # or Inductor compiles a trial program for each instruction set
 
 import local_ray  # it must come before Ray
 
