@@ -93,7 +93,8 @@ def measure(name: str, args: Namespace) -> dict[str, object]:
         "model": name,
         "plain_step_ms": np.median(totals, axis=0)[0] / -(-len(rows) // task.batch) * 1e3,
         **dict(list(zip(CONTENDERS, ratios, strict=True))[1:]),
-        "memory_ratio": peaks[1] / peaks[0],
+        "plain_peak_mb": peaks[0] / 1e6,
+        "added_peak_mb": (peaks[1] - peaks[0]) / 1e6,
     }
 
 
