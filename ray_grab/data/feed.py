@@ -3,20 +3,20 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
 from ray.data import Schema
 
 from ..epochs.messages import Delivery
-from ..order.steps import Shard
+from ..order.steps import Shard, greedy_cuts
 from .background import Spreader, in_threads, prefetch
 from .batches import Chunk, Recipe
 from .preprocess import Preprocess
 from .store import Reader
 
-_MAX_STEPS = 1024
+_FIRST_STEPS, _MAX_STEPS = (1, 4, 16, 64, 256), 1024  # in a chunk: few at first, so that training starts at once
 _MAX_PREPROCESSED_ROWS = 1024  # a preprocessor may make rows far larger
 
 
@@ -68,27 +68,18 @@ class Feed:
             yield from (list(map(recipe.make, batches)) for batches in raw)
 
     def _chunks(self, shards: Iterator[StoredShard]) -> Iterator[Chunk]:
-        steps = 1  # grows, so that training starts at once
         count = remote = 0
+        gaps = chain(_FIRST_STEPS, repeat(_MAX_STEPS))
         for shard in shards:
-            start, (reader, most, _) = 0, shard.stored
+            reader, most, _ = shard.stored
             count, remote = count + len(shard.places), remote + reader.elsewhere(shard.places)
-            most = most if self.preprocess is None else min(most, _MAX_PREPROCESSED_ROWS)
-            while start < len(shard.positions):
-                fitting = int(np.searchsorted(shard.cuts, shard.cuts[start] + most, side="right")) - 1
-                stop = max(min(fitting, start + steps), start + 1)
-                cuts = shard.cuts[start : stop + 1]
-                rows, places = shard.rows[cuts[0] : cuts[-1]], shard.places[cuts[0] : cuts[-1]]
-                weights = None
+            chunk_rows = most if self.preprocess is None else min(most, _MAX_PREPROCESSED_ROWS)
+            steps = greedy_cuts(shard.cuts, chunk_rows, gaps)
+            gathered = reader.chunks(shard.places, shard.cuts[steps], most)
+            for (start, stop), rows in zip(pairwise(steps), gathered, strict=True):
+                cuts, weights = shard.cuts[start : stop + 1], None
                 if self.weight_column is not None and shard.weights is not None:
                     weights = self.weight_column, shard.weights[cuts[0] : cuts[-1]]
-                yield Chunk(
-                    shard.turn,
-                    rows,
-                    reader.gather(places),
-                    (cuts - cuts[0]).tolist(),
-                    shard.positions[start:stop].tolist(),
-                    weights,
-                )
-                start, steps = stop, min(steps * 4, _MAX_STEPS)
+                numbers, positions = shard.rows[cuts[0] : cuts[-1]], shard.positions[start:stop].tolist()
+                yield Chunk(shard.turn, numbers, rows, (cuts - cuts[0]).tolist(), positions, weights)
         self.remote_share = remote / max(count, 1)

@@ -164,7 +164,8 @@ class Ingest:
         """What format 1 saved in place of the rows' keys."""
         stored, count, total = ray.get(read.stored), read.identity.rows, 0
         for start in range(0, count, step := max(stored.chunk_rows, 1)):
-            block = access(stored.reader.gather(np.arange(start, min(start + step, count))).to_block())
+            rows = np.arange(start, min(start + step, count))
+            block = access(next(stored.reader.chunks(rows, np.array([0, len(rows)]), step)).to_block())
             block = block if self.wanted.id is None else access(block.select([self.wanted.id]))
             total += format_1_digest(block.to_arrow(), start)
         return f"{total % 2**64:016x}"

@@ -118,11 +118,3 @@ class Numbered:
     def gather(self, rows: np.ndarray) -> Rows:
         which = np.searchsorted(self._starts, rows, side="right") - 1
         return self._shelf.take(which, rows - self._starts[which])
-
-
-def merge(pieces: list[Rows], places: list[np.ndarray]) -> Rows:
-    """A copy, with each piece's rows at their places."""
-    which, index = np.empty((2, sum(map(len, places))), np.int64)
-    for number, run in enumerate(places):
-        which[run], index[run] = number, np.arange(len(run))
-    return Shelf(pieces).take(which, index)

@@ -2,10 +2,11 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from ray.exceptions import RayError
 
 from ..order.homes import Homes
 from ..order.rules import runs
+from ..order.steps import greedy_cuts, offsets
 from ..order.table import Arrays, LocalTable
 from . import disk, spread
 from .blocks import Rows, access, concat
 from .columns import Wanted
 from .fingerprint import column_hashes
 from .identity import COSTS, Digest
-from .shelf import Numbered, merge
+from .shelf import Numbered, Shelf
 
 
 @dataclass(frozen=True)
@@ -133,11 +135,11 @@ class SharedReader:
     refs: dict[int, ray.ObjectRef]  # by first row
 
     @cached_property
-    def _shelf(self) -> Numbered:
+    def shelf(self) -> Numbered:
         return Numbered(dict(zip(self.refs, ray.get(list(self.refs.values())), strict=True)))
 
-    def gather(self, rows: np.ndarray) -> Rows:
-        return self._shelf.gather(rows)
+    def chunks(self, rows: np.ndarray, edges: np.ndarray, most: int) -> Iterator[Rows]:
+        return map(self.shelf.gather, (rows[start:stop] for start, stop in pairwise(edges)))
 
     def elsewhere(self, rows: np.ndarray) -> int:
         return 0
@@ -169,16 +171,27 @@ class RemoteReader:
         """How many are on other nodes than this one."""
         return int(np.count_nonzero(self._homes(rows) != self._here))
 
-    def gather(self, rows: np.ndarray) -> Rows:
+    def chunks(self, rows: np.ndarray, edges: np.ndarray, most: int) -> Iterator[Rows]:
+        """The rows between each two edges. Calls are dear, so one round of them pulls up to `most` rows."""
         homes = self._homes(rows)
-        places = {int(homes[run[0]]): run for run in runs(homes)}
-        own = places.pop(self._here, None) if self.in_memory else None
-        asked = [self.stores[node].gather.remote(self.read, rows[run]) for node, run in places.items()]
-        if own is None:
-            # Merging also copies, so that no batch keeps a piece of the object store in use.
-            return merge(ray.get(asked), list(places.values()))
-        piece = self._own.gather(rows[own])
-        return merge([piece, *ray.get(asked)], [own, *places.values()]) if asked else piece
+        own = (homes == self._here) & self.in_memory
+        for low, high in pairwise(greedy_cuts(offsets(~own)[edges], most, repeat(len(edges)))):
+            span = slice(edges[low], edges[high])
+            yield from self._round(rows[span], homes[span], own[span], edges[low : high + 1] - edges[low])
+
+    def _round(self, rows: np.ndarray, homes: np.ndarray, own: np.ndarray, edges: np.ndarray) -> Iterator[Rows]:
+        away = np.flatnonzero(~own)
+        places = [away[run] for run in runs(homes[away]) if len(run)]
+        pieces = ray.get([self.stores[homes[run[0]]].gather.remote(self.read, rows[run]) for run in places])
+        which, index = np.full(len(rows), len(pieces)), np.zeros(len(rows), np.int64)
+        for number, run in enumerate(places):
+            which[run], index[run] = number, np.arange(len(run))
+        for start, stop in pairwise(edges):
+            mine = start + np.flatnonzero(own[start:stop])
+            here, index[mine] = [self._own.shelf.gather(rows[mine])] if len(mine) else [], np.arange(len(mine))
+            if len(mine) < stop - start:  # this also copies, so that no batch keeps a piece of the object store in use
+                here = [Shelf(pieces + here).take(which[start:stop], index[start:stop])]
+            yield here[0]
 
 
 Reader = SharedReader | RemoteReader

@@ -1,6 +1,6 @@
 """How an epoch's rows are cut into steps that every rank takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -97,6 +97,16 @@ class Shard:
     last: bool
     weights: np.ndarray | None  # of the rows' losses, under thinning
 
+    @classmethod
+    def join(cls, shards: list["Shard"]) -> "Shard":
+        return cls(
+            np.concatenate([shard.rows for shard in shards]),
+            offsets(np.concatenate([np.diff(shard.cuts) for shard in shards])),
+            np.concatenate([shard.positions for shard in shards]),
+            shards[-1].last,
+            None if shards[0].weights is None else np.concatenate([shard.weights for shard in shards]),
+        )
+
 
 def offsets(sizes: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
@@ -111,6 +121,15 @@ def spans(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def every(step: int, stop: int) -> np.ndarray:
     """0, step, 2 * step, ... and `stop`."""
     return np.append(np.arange(0, stop, step), stop)
+
+
+def greedy_cuts(totals: np.ndarray, most: int, gaps: Iterable[int]) -> np.ndarray:
+    """Indices into rising `totals`: each the furthest within `most` and the next of `gaps`, but at least one on."""
+    cuts, gaps = [0], iter(gaps)
+    while (start := cuts[-1]) < len(totals) - 1:
+        fitting = int(np.searchsorted(totals, totals[start] + most, side="right")) - 1
+        cuts.append(max(min(fitting, start + next(gaps)), start + 1))
+    return np.array(cuts)
 
 
 def fill_tail(cuts: np.ndarray, ranks: int) -> np.ndarray:

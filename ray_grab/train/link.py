@@ -1,6 +1,5 @@
 """A rank's connection to the coordinator actor."""
 
-import itertools
 import logging
 import threading
 import uuid
@@ -22,7 +21,7 @@ from ..epochs.messages import Briefing, Findings, PassKey, Pause, Record, Report
 from ..order.steps import Batching, Shard
 from ..order.table import Arrays
 from .coordinator import Loaded
-from .passes import Located
+from .passes import Fetched
 
 logger = logging.getLogger("ray.train.ray_grab")
 
@@ -63,10 +62,10 @@ class ActorLink:
         for notice in notices:
             logger.warning(notice)
 
-        def windows(window: tuple[Shard, Located]) -> Iterator[StoredShard]:
-            for index in itertools.count(1):
-                shard, (ref, places, turn) = window
-                coming = None if shard.last else self._coordinator.window.remote(self._rank, key, index)
+        def windows(fetched: Fetched) -> Iterator[StoredShard]:
+            while True:
+                shard, (ref, places, turn), end = fetched
+                coming = None if shard.last else self._coordinator.fetch.remote(self._rank, key, end)
                 if self._stored is None or self._stored[0] != ref:
                     self._stored = ref, ray.get(ref)
                 yield StoredShard(
@@ -74,7 +73,7 @@ class ActorLink:
                 )
                 if coming is None:
                     return
-                window = self._get(coming)
+                fetched = self._get(coming)
 
         return briefing, windows(first)
 

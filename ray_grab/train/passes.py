@@ -28,6 +28,7 @@ from .meetings import Meeting, Ranks
 
 _ARRIVAL_S = 10  # beyond timeout_s, for the first worker
 _METRICS_WAIT_S = 5
+_CALL_WINDOWS, _CALL_ROWS = 16, 2**17  # a rank's call gets no further window once it has either
 
 
 class Located(NamedTuple):
@@ -36,6 +37,14 @@ class Located(NamedTuple):
     stored: ray.ObjectRef
     places: np.ndarray | None
     turn: int
+
+
+class Fetched(NamedTuple):
+    """A rank's part of some windows."""
+
+    shard: Shard
+    located: Located
+    end: int  # the number of the next window
 
 
 class _Begun(NamedTuple):
@@ -162,9 +171,7 @@ class Passes:
             self._run(unfold)
         return epoch.drafts[batching]
 
-    async def open(
-        self, rank: int, key: PassKey, salt: int
-    ) -> tuple[Briefing, list[str], Route | None, tuple[Shard, Located]]:
+    async def open(self, rank: int, key: PassKey, salt: int) -> tuple[Briefing, list[str], Route | None, Fetched]:
         """Also returns what the user is to be told."""
         await self._reach(key.epoch)
         draft = self._draft(key.batching, salt)
@@ -172,15 +179,23 @@ class Passes:
         _, briefings, notices, route = await draft.begun
         told, notices[:] = ([], notices) if rank else (notices[:], [])
         briefing = briefings[rank // self._per_replica]
-        return briefing.muted() if rank % self._per_replica else briefing, told, route, await self.window(rank, key, 0)
+        return briefing.muted() if rank % self._per_replica else briefing, told, route, await self.fetch(rank, key, 0)
 
-    async def window(self, rank: int, key: PassKey, index: int) -> tuple[Shard, Located]:
+    async def fetch(self, rank: int, key: PassKey, first: int) -> Fetched:
+        """Window `first`, and some that are ready after it: a call costs more than planning a random window does."""
         epoch = await self._reach(key.epoch)
-        (plan, start, weights), located = await epoch.drafts[key.batching].windows[index]
-        if index > 1:  # no peek gets so far, and some loops show only at their end that they were epochs
+        windows, shards = epoch.drafts[key.batching].windows, []  # type: list[asyncio.Future[Any]], list[Shard]
+        _, located = await windows[first]
+        if first > 1:  # no peek gets so far, and some loops show only at their end that they were epochs
             await self._prepare(epoch, key.batching)
-        shard = plan.shard(rank // self._per_replica, start, weights)
-        return shard, located if located.places is None else located._replace(places=located.places[shard.rows])
+        for window in windows[first : min(max(4 * first, 1), first + _CALL_WINDOWS, len(windows) - 1)]:
+            (plan, start, weights), where = window.result()
+            if where.stored != located.stored or sum(len(shard.rows) for shard in shards) >= _CALL_ROWS:
+                break
+            shards.append(plan.shard(rank // self._per_replica, start, weights))
+        shard = Shard.join(shards)
+        places = None if located.places is None else located.places[shard.rows]
+        return Fetched(shard, located._replace(places=places), first + len(shards))
 
     def _later(self, job: Callable[..., Any], *args: Any) -> None:
         """For work whose failure also fails a call that some rank waits for."""
