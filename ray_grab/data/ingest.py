@@ -107,8 +107,8 @@ class Ingest:
                 Stored(reader, int(chunk_bytes * count / max(size, count)), Schema(access(concat(samples)).schema()))
             )
 
-        # Pieces start small if training waits for them, and on a cluster, so that a small dataset is spread too.
-        growth = 64 if on_rows else 0 if len(self.nodes) == 1 else 2 * len(self.nodes)
+        # Pieces start small if training waits for them, and on a cluster, so that a small dataset is spread evenly too.
+        growth = 64 if on_rows else 0 if len(self.nodes) == 1 else 8 * len(self.nodes)
         for piece in _pieces(self._bundles(self.dataset, progress), stored_block_bytes(self.share), growth):
             count, size = piece.end_row, size + piece.size
             self._check_limit(count)
