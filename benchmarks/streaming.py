@@ -23,6 +23,12 @@ from .trainer import ON_THREE_NODES, fit
 
 FRACTION, STORE_BYTES = 0.3, 200_000_000
 STREAMING = {"max_object_store_memory_fraction": FRACTION}
+ORDERS = {
+    "random": {"balance": "random"},
+    "in memory": {},
+    "streaming": {"max_object_store_memory_fraction": 3e6 / STORE_BYTES},  # eight windows of housing
+}
+_SEEDS = 10
 
 
 def speed(_: Path) -> list[dict[str, Any]]:
@@ -57,34 +63,38 @@ def speed(_: Path) -> list[dict[str, Any]]:
     return results
 
 
-def gain(folder: Path) -> list[dict[str, Any]]:
-    """The housing MLP on input sorted by label, on three nodes. The share makes eight windows an epoch."""
-    task = TASKS["housing"]
-    columns = task.load(folder)[0]
+def losses(folder: Path, seed: int) -> list[list[float]]:
+    """Training and held-out loss of the housing MLP in each order, on input sorted by label, on three nodes."""
+    task, epochs = TASKS["housing"], 20
+    columns, held_out = task.load(folder)
     columns = {key: values[np.argsort(columns["y"][:, 0])] for key, values in columns.items()}
-    window = {"max_object_store_memory_fraction": 3e6 / STORE_BYTES}
-    settings = {"random": {"balance": "random"}, "in memory": {}, "streaming": window}
-    runs, epochs = [(name, seed) for seed in range(3) for name in settings], 20
 
-    def loop() -> list[float]:
-        losses = []
-        for name, seed in runs:
-            torch.manual_seed(seed)
-            model, shard = ray.train.torch.prepare_model(task.model()), ray.train.get_dataset_shard(f"{name} {seed}")
-            shard.watch(model)
-            step = task.stepper(model, task.step_size, epochs * shard.steps_per_epoch(21))
-            for _ in range(epochs):
-                for batch in shard.iter_torch_batches(batch_size=21):
-                    step(batch)
-            losses.append(task.evaluate(model, columns))
-        return losses
+    def run(name: str) -> list[float]:
+        torch.manual_seed(seed)
+        model, shard = ray.train.torch.prepare_model(task.model()), ray.train.get_dataset_shard(name)
+        shard.watch(model)
+        step = task.stepper(model, task.step_size, epochs * shard.steps_per_epoch(21))
+        for _ in range(epochs):
+            for batch in shard.iter_torch_batches(batch_size=21):
+                step(batch)
+        return [task.evaluate(model, rows) for rows in (columns, held_out)]
 
     with local_cluster(object_store_memory=STORE_BYTES):
-        dataset = dataset_of(columns)
-        entries = {f"{name} {seed}": (dataset, {**settings[name], "seed": seed}) for name, seed in runs}
-        means = np.reshape(fit(loop, entries, **ON_THREE_NODES), (-1, 3)).mean(axis=0)
-    kept = (means[0] - means) / (means[0] - means[1])
-    return [{"order": name, "loss": mean, "gain_kept": k} for name, mean, k in zip(settings, means, kept, strict=True)]
+        entries = {name: (dataset_of(columns), {**options, "seed": seed}) for name, options in ORDERS.items()}
+        found = fit(lambda: list(map(run, ORDERS)), entries, **ON_THREE_NODES)
+    print(f"Seed {seed}: {found}", flush=True)
+    return found
+
+
+def gain(folder: Path) -> list[dict[str, Any]]:
+    """The share that is kept varies by some 15 points from seed to seed, so it comes with its standard error."""
+    results, found = [], np.array([losses(folder, seed) for seed in range(_SEEDS)])
+    for loss, (random, in_memory, streaming) in zip(("training", "held out"), found.T, strict=True):
+        full, part = random - in_memory, random - streaming
+        kept, means = part.mean() / full.mean(), (random.mean(), in_memory.mean(), streaming.mean())
+        error = (part - kept * full).std(ddof=1) / full.mean() / _SEEDS**0.5
+        results.append({"loss": loss, **dict(zip(ORDERS, means, strict=True)), "gain_kept": kept, "error": error})
+    return results
 
 
 PARTS = {part.__name__: part for part in (speed, gain)}
