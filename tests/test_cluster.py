@@ -2,6 +2,7 @@
 
 import threading
 import time
+from itertools import product
 
 import faults
 import numpy as np
@@ -96,6 +97,24 @@ def seated(shards, function):
     task = ray.remote(num_cpus=0)(function)
     places = [NodeAffinitySchedulingStrategy(node, soft=False) for node in node_ids()]
     return ray.get([task.options(scheduling_strategy=places[r]).remote(shard, r) for r, shard in enumerate(shards)])
+
+
+def test_nodes_get_equal_parts_and_one_round_of_calls_serves_many_chunks(cluster, actors):
+    def run(shard, rank):
+        next(iter(shard.iter_batches()))
+        reader, rng = reader_of(shard), np.random.default_rng(rank)
+        homes = reader.homes.locate(np.arange(len(table)))[0]
+        for away, most in product([0, 0.02, 0.7, 1], [1, 40, 10**6]):
+            odds = np.where(homes == reader.nodes.index(node_ids()[rank]), 1 - away, away / 2)
+            rows, edges = rng.choice(len(table), 300, p=odds / odds.sum()), np.array([0, 1, 5, 90, 91, 200, 300])
+            for chunk, part in zip(reader.chunks(rows, edges, most), np.split(rows, edges[1:-1]), strict=True):
+                assert chunk.to_block().equals(table.take(part))
+        return reader.homes.counts.tolist()
+
+    ids = np.arange(6000)
+    table = pa.table({"id": ids, "text": [f"{row:020}" for row in ids], "pair": [{"a": row} for row in ids]})
+    dataset = ray.data.from_arrow([table.take(part) for part in np.split(ids, 12)])
+    assert seated(shards_of(dataset, 3, nodes=node_ids(), balance="random"), run) == [[2000] * 3] * 3
 
 
 @pytest.mark.parametrize(

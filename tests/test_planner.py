@@ -6,7 +6,7 @@ from ray_grab.order.mix import Mixer
 from ray_grab.order.planner import WINDOW_ROWS, Planner
 from ray_grab.order.rules import RULES, RandomBalance, TreeBalance
 from ray_grab.order.sketches import Sketches
-from ray_grab.order.steps import Batching, Plan
+from ray_grab.order.steps import Batching, Plan, Shard, greedy_cuts, offsets
 from ray_grab.order.vectors import Vectors
 
 TREE = TreeBalance()
@@ -59,6 +59,23 @@ def test_every_row_once_and_equal_steps_under_any_settings(seed):
     shards = [plan.shard(rank) for rank in range(ranks)]
     assert sorted(np.concatenate([shard.rows for shard in shards])) == sorted(plan.rows)
     assert all((plan.rows[shard.positions] == shard.rows[shard.cuts[:-1]]).all() for shard in shards)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_joined_shards_of_windows_are_the_shard_of_their_plan(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 5, (rng.integers(1, 30), 3))
+    plan, weights, parts, start = Plan(rng.permutation(sizes.sum()), sizes), rng.random(sizes.sum()), [], 0
+    for window in plan.windows(rng.integers(1, 9)):
+        parts.append(window.shard(seed % 3, start, weights[start:]))
+        start += len(window.rows)
+    np.testing.assert_equal(vars(Shard.join(parts)), vars(plan.shard(seed % 3, 0, weights)))
+
+
+def test_greedy_cuts_fill_each_part_and_give_an_oversized_item_its_own():
+    totals = offsets(np.array([1, 1, 2, 0, 2, 9, 0, 0, 4, 1]))
+    assert greedy_cuts(totals, 4, [1] + [9] * 9).tolist() == [0, 1, 4, 5, 6, 9, 10]
+    assert greedy_cuts(totals[:1], 4, []).tolist() == [0]
 
 
 def test_a_seed_means_one_order():

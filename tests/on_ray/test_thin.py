@@ -80,6 +80,17 @@ def test_scores_last_through_an_elastic_resume_and_a_warm_start(log):
     assert_hard_rows_come_every_time(epoch_of(three))
 
 
+def test_the_ranks_of_a_replica_share_rows_and_weights_when_scores_are_in_the_row_stores():
+    def run(per_replica):
+        options = {"thin": THIN, "fraction": 0.3, "spread": True, "ranks_per_replica": per_replica}
+        shards = shards_of(numbered(ROWS), 2 * per_replica, **options)
+        return each(shards, lambda shard, _: [one_pass(shard, batch_size=8) for _ in range(9)])
+
+    first, second = run(1)
+    assert run(2) == [first, first, second, second]
+    assert_hard_rows_come_every_time(global_batches([first[-1], second[-1]]))
+
+
 def test_a_weight_column_that_exists_is_refused():
     with pytest.raises(ValueError, match=r"has a column 'cost' already.*weight_column"):
         shards_of(numbered(9), 1, thin=Thin(0.5, "cost"))
