@@ -26,7 +26,7 @@ STREAMING = {"max_object_store_memory_fraction": FRACTION}
 ORDERS = {
     "random": {"balance": "random"},
     "in memory": {},
-    "streaming": {"max_object_store_memory_fraction": 3e6 / STORE_BYTES},  # eight windows of housing
+    "streaming": {"max_object_store_memory_fraction": 3e6 / STORE_BYTES},  # eight windows of housing, and a short one
 }
 _SEEDS = 10
 
