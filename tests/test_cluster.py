@@ -99,6 +99,19 @@ def seated(shards, function):
     return ray.get([task.options(scheduling_strategy=places[r]).remote(shard, r) for r, shard in enumerate(shards)])
 
 
+def test_a_ranks_own_rows_do_not_depend_on_the_ids_of_the_nodes(cluster, actors):
+    def run(shard, _):
+        steps, vectors = [], np.random.default_rng(0).standard_normal((3000, 64))
+        for _ in range(2):
+            for batch in shard.iter_batches(batch_size=20):
+                shard.report_sketches(vectors[batch["id"]])
+                steps.append(batch["id"].tolist())
+        return steps
+
+    first, second = (each(shards_of(numbered(3000), 3, nodes=ids), run) for ids in (node_ids(), node_ids()[::-1]))
+    assert first == second and np.mean(np.array(first[0][50:]) < 1000) > 0.8
+
+
 def test_nodes_get_equal_parts_and_one_round_of_calls_serves_many_chunks(cluster, actors):
     def run(shard, rank):
         next(iter(shard.iter_batches()))

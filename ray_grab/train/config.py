@@ -167,10 +167,8 @@ class GraBDataConfig(DataConfig):
 
     def _set_up(self, name: str, dataset: Dataset, ranks: int, workers: list[str], coordinator: Any) -> ShardSpec:
         """`workers` has each rank's node."""
-        nodes = sorted(set(workers))
-        seats = (
-            np.searchsorted(nodes, workers[:: self._per_replica]) if 1 < len(nodes) <= len(workers) == ranks else None
-        )
+        nodes = list(dict.fromkeys(workers))  # in the ranks' order, since their ids are new in every cluster
+        seats = np.array([nodes.index(node) for node in workers[:: self._per_replica]])
         dataset, steps = ray_compat.own_copy(dataset), ray_compat.steps_of(dataset)
         options = ray_compat.execution_options(self, name)
         options.label_selector = options.label_selector or dataset.context.execution_options.label_selector
@@ -192,7 +190,7 @@ class GraBDataConfig(DataConfig):
             steps=steps,
             ranks=ranks,
             nodes=nodes,
-            seats=seats,
+            seats=seats if 1 < len(nodes) <= len(workers) == ranks else None,
             central=[option for option, value in central.items() if value],
             wanted=self._wanted,
             share=share,
