@@ -149,7 +149,10 @@ class Rows:
         for group, record, values in zip(self.layout.groups, self.layout.records, self.records, strict=True):
             fields = values.view(record)
             for index, (name, _, _) in enumerate(group):
-                columns[name] = np.require(fields[f"f{index}"], requirements=["C", "W", "A"])
+                columns[name] = field = fields[f"f{index}"]
+                if not field.flags.carray:  # Arrow's memory is aligned, which spares most batches a copy
+                    columns[name] = np.ndarray(field.shape, field.dtype, pa.allocate_buffer(field.nbytes))
+                    columns[name][...] = field
         return columns
 
     def blob_columns(self) -> dict[str, pa.Array]:

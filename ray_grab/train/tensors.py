@@ -15,11 +15,14 @@ from . import ray_compat
 
 Dtypes = torch.dtype | dict[str, torch.dtype] | None
 
+_ALIGN = 64  # bytes. A product's rounding depends on where its input starts, which timing or a resume would change
+
 
 def _tensor(name: str, values: np.ndarray) -> torch.Tensor:
     if values.dtype.kind in "biufc":
         flags = values.flags
-        return torch.from_numpy(values if flags.c_contiguous and flags.writeable else values.copy())
+        tensor = torch.from_numpy(values if flags.c_contiguous and flags.writeable else values.copy())
+        return tensor.clone() if tensor.data_ptr() % _ALIGN else tensor
     try:
         return ray_compat.private("to_tensor")(values)
     except (RuntimeError, TypeError) as error:

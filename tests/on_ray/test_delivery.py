@@ -160,6 +160,14 @@ def test_bad_calls_are_refused_and_missing_sketches_are_counted():
     assert sorted(flat(one_pass(shard, batch_size=10))) == list(range(50))
 
 
+def test_tensors_are_aligned_as_torchs_own_wherever_their_batch_lay():
+    x = np.arange(200 * 13, dtype=np.float32).reshape(200, 13)
+    (shard,) = shards_of(ray.data.from_items([{"id": i, "y": i / 2, "x": x[i]} for i in range(200)]), 1)
+    for batch in shard.iter_torch_batches(batch_size=7):
+        assert [column.data_ptr() % 64 for column in batch.values()] == [0, 0, 0]
+        assert (batch["x"].numpy() == x[batch["id"]]).all() and (batch["y"] * 2 == batch["id"]).all()
+
+
 def test_ranks_must_ask_for_the_same_batch_size():
     with pytest.raises(ValueError, match="same batch_size"):
         each(shards_of(numbered(200), 2), lambda shard, rank: [one_pass(shard, batch_size=8 + rank) for _ in "ab"])
