@@ -10,6 +10,7 @@ import pytest
 from ray_grab.data import disk
 from ray_grab.data.blocks import Rows
 from ray_grab.data.shelf import Numbered, Shelf
+from ray_grab.order.rules import runs
 
 
 def table_of(rng, count):
@@ -37,8 +38,11 @@ def test_rows_come_back_whole_from_any_blocks_and_nodes(seed):
     shelf = Numbered({a: store(Rows.pack(table[a:b])) for a, b in pairwise(edges)})
     rows = rng.integers(count, size=rng.integers(1, 120))
     assert shelf.gather(rows).to_block().equals(table.take(rows))
-    pieces = [store(shelf.gather(rows)) for _ in range(3)]
-    merged = Shelf(pieces).take(rng.integers(3, size=len(rows)), np.arange(len(rows))).to_block()
+    places = runs(rng.integers(3, size=len(rows)))
+    which, index = np.empty((2, len(rows)), np.int64)
+    for number, run in enumerate(places):
+        which[run], index[run] = number, np.arange(len(run))
+    merged = Shelf([store(shelf.gather(rows[run])) for run in places]).take(which, index).to_block()
     merged.validate(full=True)
     assert merged.equals(table.take(rows))
     for wrong in (-1, count):
