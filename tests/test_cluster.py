@@ -112,7 +112,7 @@ def test_a_ranks_own_rows_do_not_depend_on_the_ids_of_the_nodes(cluster, actors)
     assert first == second and np.mean(np.array(first[0][50:]) < 1000) > 0.8
 
 
-def test_nodes_get_equal_parts_and_one_round_of_calls_serves_many_chunks(cluster, actors):
+def test_nodes_get_equal_parts_and_chunks_are_whole_however_many_a_round_pulls(cluster, actors):
     def run(shard, rank):
         next(iter(shard.iter_batches()))
         reader, rng = reader_of(shard), np.random.default_rng(rank)

@@ -188,10 +188,12 @@ class RemoteReader:
             which[run], index[run] = number, np.arange(len(run))
         for start, stop in pairwise(edges):
             mine = start + np.flatnonzero(own[start:stop])
-            here, index[mine] = [self._own.shelf.gather(rows[mine])] if len(mine) else [], np.arange(len(mine))
-            if len(mine) < stop - start:  # this also copies, so that no batch keeps a piece of the object store in use
-                here = [Shelf(pieces + here).take(which[start:stop], index[start:stop])]
-            yield here[0]
+            index[mine] = np.arange(len(mine))
+            here = [self._own.shelf.gather(rows[mine])] if len(mine) else []
+            if len(mine) == stop - start:
+                yield here[0]
+            else:  # this also copies, so that no batch keeps a piece of the object store in use
+                yield Shelf(pieces + here).take(which[start:stop], index[start:stop])
 
 
 Reader = SharedReader | RemoteReader
